@@ -1,0 +1,1 @@
+"""Tables, preprocessing, folds, data sets and stored arrays."""

@@ -1,0 +1,39 @@
+"""The one way that arrays are stored: safetensors, with a checksum."""
+
+import hashlib
+from collections.abc import Mapping
+
+import numpy as np
+import safetensors.numpy
+
+_CHECKSUM = "sha256"
+
+
+def _checksum(arrays: Mapping[str, np.ndarray]) -> np.ndarray:
+    total = hashlib.sha256()
+    for name, array in sorted(arrays.items()):
+        total.update(f"{name}:{array.dtype}:{array.shape}".encode())
+        total.update(array.tobytes())
+    return np.frombuffer(total.digest(), np.uint8)
+
+
+def pack(arrays: Mapping[str, np.ndarray]) -> bytes:
+    # safetensors scrambles an array that is not C-ordered, and does not notice an altered byte.
+    ordered = {name: np.asarray(array, order="C") for name, array in arrays.items()}
+    return safetensors.numpy.save({**ordered, _CHECKSUM: _checksum(ordered)})
+
+
+def unpack(data: bytes, source: object) -> dict[str, np.ndarray]:
+    damaged = ValueError(f"{source} is damaged or cut short. Restore a copy, or make it again.")
+    try:
+        arrays = safetensors.numpy.load(data)
+    except (safetensors.SafetensorError, KeyError) as error:
+        raise damaged from error
+    if not np.array_equal(arrays.pop(_CHECKSUM, ()), _checksum(arrays)):
+        raise damaged
+    return arrays
+
+
+def digest(*arrays: object) -> str:
+    """Names the contents of arrays."""
+    return _checksum({str(i): np.asarray(array) for i, array in enumerate(arrays)}).tobytes().hex()

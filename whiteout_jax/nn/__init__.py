@@ -1,0 +1,1 @@
+"""Noise inside Flax models."""

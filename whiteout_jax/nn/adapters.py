@@ -1,0 +1,101 @@
+"""Reads the call that a Flax layer makes to its linear map as `(x, w, op)`."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax.numpy as jnp
+import opt_einsum
+from jax import Array
+
+from whiteout_jax.noise.ops import Op
+
+Call = tuple[Array, Array, Op]
+Adapter = Callable[..., Call]
+_PAD_MODES = {"CAUSAL": "constant", "CIRCULAR": "wrap", "REFLECT": "reflect"}
+
+
+def _op(apply: Callable[..., Array], options: dict[str, Any], **axes: Any) -> dict[str, Any]:
+    wide = {name: value for name, value in options.items() if name != "preferred_element_type"}
+    return {
+        "apply": functools.partial(apply, **options),
+        "wide": functools.partial(apply, **wide),
+        **axes,
+    }
+
+
+@dataclasses.dataclass(frozen=True)
+class _Contraction(Op):
+    """A `dot_general` with no batch axes: its outputs end with the kernel's free axes."""
+
+    def total(self, x: Array, phi: Array) -> Array:
+        return phi.sum(self.input_axes)
+
+
+def dot_general(plain: Any, x: Array, w: Array, dimension_numbers: Any, **options: Any) -> Call:
+    (x_summed, w_summed), (x_batch, _) = dimension_numbers
+    fields = _op(
+        lambda x, w, **options: plain(x, w, dimension_numbers, **options),
+        options,
+        example_axes=tuple(a for a in range(x.ndim) if a not in (*x_summed, *x_batch)),
+        input_axes=tuple(w_summed),
+    )
+    return x, w, (Op if x_batch else _Contraction)(**fields)
+
+
+def einsum(plain: Any, equation: str, x: Array, w: Array, **options: Any) -> Call:
+    operands, out, _ = opt_einsum.parser.parse_einsum_input((equation, x, w))
+    x_axes, w_axes = operands.split(",")
+    fields = _op(
+        lambda x, w, **options: plain(equation, x, w, **options),
+        options,
+        example_axes=tuple(i for i, a in enumerate(x_axes) if a in out and a not in w_axes),
+        input_axes=tuple(i for i, a in enumerate(w_axes) if a not in out),
+    )
+    return x, w, Op(**fields)
+
+
+@dataclasses.dataclass(frozen=True)
+class Convolution:
+    """Takes back the padding and the mask that Flax has applied, and makes them part of the op.
+
+    Otherwise causal zeros would get noise, and so would masked weights.
+    """
+
+    pad_mode: str | None
+
+    @classmethod
+    def of(cls, layer: Any) -> "Convolution":
+        return cls(_PAD_MODES.get(layer.padding) if isinstance(layer.padding, str) else None)
+
+    def __call__(
+        self, plain: Any, x: Array, w: Array, *args: Any, mask: Array | None = None, **options: Any
+    ) -> Call:
+        reaches = [(k - 1) * d for k, d in zip(w.shape[:-2], options["rhs_dilation"], strict=True)]
+        pads = [(r, 0) if self.pad_mode == "constant" else (r // 2, r - r // 2) for r in reaches]
+        if self.pad_mode:
+            inner = [slice(low, x.shape[1 + i] - high) for i, (low, high) in enumerate(pads)]
+            x = x[:, *inner]
+
+        def apply(x: Array, w: Array, **options: Any) -> Array:
+            if self.pad_mode:
+                x = jnp.pad(x, [(0, 0), *pads, (0, 0)], mode=self.pad_mode)
+            return plain(x, w if mask is None else jnp.where(mask != 0, w, 0), *args, **options)
+
+        fields = _op(apply, options, example_axes=(0,), input_axes=tuple(range(w.ndim - 1)))
+        return x, w, Op(**fields)
+
+
+def general_axes(inputs: int, units: int) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    """The input and unit axes of a general dense kernel, counted from the end."""
+    return tuple(range(-inputs - units, -units)), tuple(range(-units, 0))
+
+
+def einsum_axes(equation: str) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    """The input and unit axes of an einsum's kernel, counted from the end."""
+    operands, out = equation.replace(" ", "").split("->")
+    letters = operands.split(",")[1].split("...")[-1]
+    axes = dict(enumerate(letters, -len(letters)))
+    inputs = tuple(axis for axis, letter in axes.items() if letter not in out)
+    return inputs, tuple(axis for axis in axes if axis not in inputs)

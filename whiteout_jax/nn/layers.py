@@ -1,0 +1,25 @@
+"""Flax's own dense and convolution layers, with noise."""
+
+from typing import Any
+
+from flax import nnx
+
+from whiteout_jax.nn.convert import attach
+from whiteout_jax.nn.hook import noise_key
+from whiteout_jax.noise.base import Noise
+
+
+class NoisyLinear(nnx.Linear):
+    """`nnx.Linear`, with `noise` on its connections in training."""
+
+    def __init__(self, *args: Any, noise: Noise, rngs: nnx.Rngs, **options: Any) -> None:
+        super().__init__(*args, rngs=rngs, **options)
+        attach(self, noise, noise_key(rngs))
+
+
+class NoisyConv(nnx.Conv):
+    """`nnx.Conv`, with `noise` in training. Each use of a weight counts as its own connection."""
+
+    def __init__(self, *args: Any, noise: Noise, rngs: nnx.Rngs, **options: Any) -> None:
+        super().__init__(*args, rngs=rngs, **options)
+        attach(self, noise, noise_key(rngs))

@@ -1,0 +1,1 @@
+"""Pure, keyed transforms that turn a linear map into a noisy one."""

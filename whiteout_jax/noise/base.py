@@ -1,0 +1,190 @@
+"""The noise protocol, and the one variance formula behind it."""
+
+import dataclasses
+import math
+import numbers
+from typing import Any, ClassVar, Literal, Self, dataclass_transform
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.typing import ArrayLike
+
+from whiteout_jax.noise import sampling
+from whiteout_jax.noise.ops import Bilinear, Op, as_op
+
+Mode = Literal["additive", "multiplicative"]
+Number = float | Array
+Perturbed = tuple[Array, Array, Array | None]
+
+
+def static(default: Any = dataclasses.MISSING, *, kw_only: bool = False) -> Any:
+    """Marks a field of a noise as structure, not a number: each value compiles separately."""
+    return dataclasses.field(default=default, kw_only=kw_only, metadata={"static": True})
+
+
+def widen(values: ArrayLike) -> Array:
+    """At least float32: squares and their sums overflow or vanish in half precision."""
+    values = jnp.asarray(values)
+    return values.astype(jnp.promote_types(values.dtype, jnp.float32))
+
+
+def safe_sqrt(variance: Array) -> Array:
+    """The square root, with gradient zero at zero. A NaN stays a NaN."""
+    silent = variance <= 0
+    return jnp.where(silent, 0, jnp.sqrt(jnp.where(silent, 1, variance)))
+
+
+def _register(cls: type) -> None:
+    fields = dataclasses.fields(cls)
+    fixed = [field.name for field in fields if field.metadata.get("static")]
+    traced = [field.name for field in fields if field.name not in fixed]
+
+    def flatten(noise: Any) -> tuple[list[tuple[Any, Any]], tuple[Any, ...]]:
+        leaves = [(jax.tree_util.GetAttrKey(name), getattr(noise, name)) for name in traced]
+        return leaves, tuple(getattr(noise, name) for name in fixed)
+
+    def unflatten(structure: tuple[Any, ...], leaves: Any) -> Any:
+        # Skips validation: gradients are negative, and JAX also unflattens placeholders.
+        noise: Any = object.__new__(cls)
+        vars(noise).update(zip(fixed + traced, (*structure, *leaves), strict=True))
+        return noise
+
+    jax.tree_util.register_pytree_with_keys(cls, flatten, unflatten)
+
+
+@dataclass_transform(frozen_default=True, eq_default=False, field_specifiers=(static,))
+class Noise:
+    """A pytree that turns a linear map into a noisy one.
+
+    A subclass becomes a frozen dataclass whose fields are traced numbers, unless they are marked
+    `static`. It implements `perturb`, and may implement `validate` and `phi`.
+
+    Attributes:
+        independent: Whether, given the input, the outputs get independent Gaussian noise.
+    """
+
+    independent: ClassVar[bool] = False
+
+    def __init_subclass__(cls) -> None:
+        dataclasses.dataclass(frozen=True, eq=False)(cls)
+        _register(cls)
+
+    def __post_init__(self) -> None:
+        for field in dataclasses.fields(self):  # type: ignore[arg-type]
+            value = getattr(self, field.name)
+            if isinstance(value, numbers.Real) and not field.metadata.get("static"):
+                object.__setattr__(self, field.name, float(value))
+        self.validate()
+
+    def validate(self) -> None:
+        """Checks the settings at construction, usually through `require`."""
+
+    def require(self, name: str, low: float = 0.0, high: float = math.inf) -> None:
+        """Refuses a concrete value of the field `name` outside [low, high)."""
+        value = getattr(self, name)
+        if not isinstance(value, float | np.ndarray | jax.Array):
+            raise TypeError(
+                f"{name} of {type(self).__name__} must be a number, not {value!r}. "
+                "Use `grid` for several values, and `scheduled` for a schedule."
+            )
+        try:
+            known = value if isinstance(value, float) else np.asarray(value)
+        except jax.errors.TracerArrayConversionError:
+            return
+        if not np.all((low <= known) & (known < high)):
+            raise ValueError(
+                f"{name} of {type(self).__name__} must lie in [{low:g}, {high:g}), not {value}."
+            )
+
+    def replace(self, **changes: Any) -> Self:
+        """A copy with some settings changed."""
+        return dataclasses.replace(self, **changes)  # type: ignore[type-var]
+
+    def __eq__(self, other: object) -> bool:
+        (mine, shape), (theirs, other_shape) = jax.tree.flatten(self), jax.tree.flatten(other)
+        return shape == other_shape and all(map(np.array_equal, mine, theirs))
+
+    def __hash__(self) -> int:
+        return hash(jax.tree.structure(self))
+
+    def __call__(
+        self,
+        key: Array,
+        x: ArrayLike,
+        w: ArrayLike,
+        op: Op | Bilinear | None = None,
+        *,
+        deterministic: bool = False,
+    ) -> Array:
+        """A noisy `op(x, w)`, by default `x @ w`; the plain one if `deterministic`."""
+        x, w = jnp.asarray(x), jnp.asarray(w)
+        op = as_op(op, w)
+        if deterministic:
+            return op(x, w)
+        dtype = jnp.result_type(x, w, 1.0)
+        x, w = (a if jnp.issubdtype(a.dtype, jnp.floating) else a.astype(dtype) for a in (x, w))
+        x, w, extra = self.perturb(key, x, w, op)
+        out = op(x, w)
+        return out if extra is None else out + extra.astype(out.dtype)
+
+    def perturb(self, key: Array, x: Array, w: Array, op: Op) -> Perturbed:
+        """Returns `(x, w, extra)`: the noisy output is `op(x, w) + extra`. `extra` may be None."""
+        raise NotImplementedError(f"{type(self).__name__} must implement `perturb`.")
+
+    @property
+    def elementwise(self) -> bool:
+        """Whether all weights are treated alike. If so, `MLP` saves transposing them."""
+        return False
+
+    @property
+    def multiplicative(self) -> bool:
+        """Whether a connection's variance is `phi` times its squared input."""
+        return True
+
+    def phi(self, w: Array) -> Array:
+        """The variance that each weight adds to its output, for an input of one."""
+        raise NotImplementedError(f"{type(self).__name__} has no closed-form variance (`phi`).")
+
+    def variance(self, x: ArrayLike, w: ArrayLike, op: Op | Bilinear | None = None) -> Array:
+        """The variance s² of each output, in a shape that broadcasts against the output."""
+        x, w = widen(x), widen(w)
+        op, phi = as_op(op, w), self.phi(w)
+        return op.precise(x * x, phi) if self.multiplicative else op.total(x, phi)
+
+
+class GaussianNoise(Noise):
+    """Independent Gaussian noise on each connection. A subclass defines only `phi`.
+
+    The connections of one output sum to one normal, so one is drawn per output. That has the
+    distribution of the paper's algorithm, and less gradient variance.
+    """
+
+    independent: ClassVar[bool] = True
+    mode: Mode = static("additive", kw_only=True)
+
+    def __post_init__(self) -> None:
+        if self.mode not in ("additive", "multiplicative"):
+            raise ValueError(f"mode must be 'additive' or 'multiplicative', not {self.mode!r}.")
+        super().__post_init__()
+
+    @property
+    def multiplicative(self) -> bool:
+        return self.mode == "multiplicative"
+
+    def perturb(self, key: Array, x: Array, w: Array, op: Op) -> Perturbed:
+        spread = safe_sqrt(self.variance(x, w, op))
+        return x, w, spread * sampling.normal(key, jax.eval_shape(op, x, w).shape, spread.dtype)
+
+    def unguarded(self) -> Self:
+        """This noise with its kink at zero unsmoothed, as a proximal fit needs."""
+        return self
+
+    def kink(self, w: Array) -> Array:
+        """The part of `phi` that a proximal fit leaves to `shrink`."""
+        return jnp.zeros_like(w)
+
+    def shrink(self, w: Array, gradient: Array, step: Array, kappa: Array) -> Array:
+        """A gradient step of size `step`, then the proximal map of `sum(kappa * kink(w))`."""
+        return w - step * gradient

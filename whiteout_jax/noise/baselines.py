@@ -1,0 +1,98 @@
+"""The noises that whiteout is compared with. All keep the mean of the output."""
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from whiteout_jax.noise import sampling
+from whiteout_jax.noise.base import Noise, Number, Perturbed, safe_sqrt
+from whiteout_jax.noise.ops import Op
+
+
+class _Dropping(Noise):
+    """A noise set by a rate τ, whose multiplier has mean 1 and variance τ / (1 - τ)."""
+
+    rate: Number
+
+    def validate(self) -> None:
+        self.require("rate", high=1)
+
+    @property
+    def elementwise(self) -> bool:
+        return True
+
+    @property
+    def odds(self) -> Array:
+        return jnp.asarray(self.rate / (1 - self.rate))
+
+    def phi(self, w: Array) -> Array:
+        return self.odds * w * w
+
+    def _drop(self, key: Array, values: Array) -> Array:
+        kept = sampling.uniform(key, values.shape) >= self.rate
+        return jnp.where(kept, values * (1 + self.odds), 0).astype(values.dtype)
+
+
+class Dropout(_Dropping):
+    """Zeroes each input of each example with probability `rate`, and scales up the rest."""
+
+    def perturb(self, key: Array, x: Array, w: Array, op: Op) -> Perturbed:
+        return self._drop(key, x), w, None
+
+
+class DropConnect(_Dropping):
+    """Zeroes each weight with probability `rate`. One draw serves the whole batch."""
+
+    def perturb(self, key: Array, x: Array, w: Array, op: Op) -> Perturbed:
+        return x, self._drop(key, w), None
+
+
+class GaussianDropout(_Dropping):
+    """Multiplies each input by a normal with the mean and variance of dropout's mask."""
+
+    def perturb(self, key: Array, x: Array, w: Array, op: Op) -> Perturbed:
+        factor = 1 + safe_sqrt(self.odds) * sampling.normal(key, x.shape)
+        return (x * factor).astype(x.dtype), w, None
+
+
+class Shakeout(_Dropping):
+    """Kang, Li and Tao's shakeout: (x r)·w + c (x (r - 1))·sign(w), with dropout's mask r.
+
+    As in the authors' code, the sign is hard going forward and has tanh's derivative going back.
+    """
+
+    c: Number = 0.5
+
+    def validate(self) -> None:
+        super().validate()
+        self.require("c")
+
+    def phi(self, w: Array) -> Array:
+        return self.odds * (w + self.c * jnp.sign(w)) ** 2
+
+    def perturb(self, key: Array, x: Array, w: Array, op: Op) -> Perturbed:
+        dropped, soft = self._drop(key, x), jnp.tanh(w)
+        sign = lax.stop_gradient(jnp.sign(w)) + (soft - lax.stop_gradient(soft))
+        return dropped, w, self.c * op(dropped - x, sign)
+
+
+class Jitter(Noise):
+    """Adds a normal with standard deviation `sigma` to each input."""
+
+    sigma: Number
+
+    def validate(self) -> None:
+        self.require("sigma")
+
+    @property
+    def elementwise(self) -> bool:
+        return True
+
+    @property
+    def multiplicative(self) -> bool:
+        return False
+
+    def phi(self, w: Array) -> Array:
+        return (self.sigma * w) ** 2
+
+    def perturb(self, key: Array, x: Array, w: Array, op: Op) -> Perturbed:
+        return (x + self.sigma * sampling.normal(key, x.shape)).astype(x.dtype), w, None

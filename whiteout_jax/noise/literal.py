@@ -1,0 +1,67 @@
+"""The paper's algorithm as printed (Table VII): one draw per example and connection."""
+
+import math
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from whiteout_jax.noise.base import GaussianNoise, Noise, Perturbed, safe_sqrt, static, widen
+from whiteout_jax.noise.ops import DENSE, Op
+
+Sampler = Callable[[Array, tuple[int, ...]], Array]
+
+
+class PerConnection(Noise):
+    """Draws every connection's noise separately: the reference, and the way to other samplers.
+
+    A dense layer draws examples x inputs x outputs numbers at once. Any other map is applied
+    once per input of a unit (or per weight, if it is a bare function), which is slower still.
+
+    Attributes:
+        noise: Gives each connection's variance.
+        sampler: `sampler(key, shape)`, with mean 0 and variance 1.
+    """
+
+    noise: GaussianNoise
+    sampler: Sampler = static(jax.random.normal)
+
+    def validate(self) -> None:
+        if not isinstance(self.noise, GaussianNoise):
+            raise TypeError(f"PerConnection needs a GaussianNoise, not {self.noise!r}.")
+
+    @property
+    def multiplicative(self) -> bool:
+        return self.noise.multiplicative
+
+    def phi(self, w: Array) -> Array:
+        return self.noise.phi(w)
+
+    def perturb(self, key: Array, x: Array, w: Array, op: Op) -> Perturbed:
+        amplitude = jnp.where(w < 0, -1, 1) * safe_sqrt(self.phi(widen(w)))  # w sqrt(v)
+        carrier = widen(x) if self.multiplicative else jnp.ones_like(widen(x))
+        if op is DENSE:
+            return x, w, self._dense(key, carrier, amplitude)
+        return x, w, self._by_input(key, carrier, amplitude, op)
+
+    def _dense(self, key: Array, carrier: Array, amplitude: Array) -> Array:
+        draws = self.sampler(key, (*carrier.shape[:-1], *amplitude.shape))
+        carrier = carrier.reshape(carrier.shape + (1,) * (amplitude.ndim - 1))
+        return (carrier * amplitude * draws).sum(-amplitude.ndim)
+
+    def _by_input(self, key: Array, carrier: Array, amplitude: Array, op: Op) -> Array:
+        # With one input's weights kept, each output has a single connection left to perturb.
+        summed = range(amplitude.ndim) if op.input_axes is None else op.input_axes
+        shape = [size if axis in summed else 1 for axis, size in enumerate(amplitude.shape)]
+        position = np.arange(math.prod(shape)).reshape(shape)
+
+        @jax.checkpoint
+        def add_input(total: Array, index: Array) -> tuple[Array, None]:
+            term = op.precise(carrier, jnp.where(position == index, amplitude, 0))
+            draws = self.sampler(jax.random.fold_in(key, index), term.shape)
+            return total + term * draws.astype(term.dtype), None
+
+        start = jnp.zeros_like(jax.eval_shape(op.precise, carrier, amplitude))
+        return lax.scan(add_input, start, jnp.arange(position.size))[0]

@@ -1,0 +1,85 @@
+"""Linear maps, with the little that a noise needs to know about them."""
+
+import dataclasses
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+Bilinear = Callable[[Array, Array], Array]
+_NARROW_UNITS = 6
+
+
+@dataclasses.dataclass(frozen=True)
+class Op:
+    """A map that is linear in `x` and in `w`, and sums products of their entries.
+
+    Any such function can be passed as `op=`. Describing it with this class makes noise cheaper.
+
+    Attributes:
+        apply: The map itself.
+        example_axes: Axes of `x` along which the same map is repeated. Additive variance is
+            computed once, not along them.
+        input_axes: Axes of `w` that the map sums over, if known.
+        wide: The map for float32 operands, if `apply` would round their result.
+    """
+
+    apply: Bilinear
+    example_axes: tuple[int, ...] = ()
+    input_axes: tuple[int, ...] | None = None
+    wide: Bilinear | None = None
+
+    def __call__(self, x: Array, w: Array) -> Array:
+        return self.apply(x, w)
+
+    def precise(self, x: Array, w: Array) -> Array:
+        """The map in the precision of its operands."""
+        return (self.wide or self.apply)(x, w)
+
+    def total(self, x: Array, phi: Array) -> Array:
+        """The sum of `phi` over each output's connections. It broadcasts against the output."""
+        examples = {axis % x.ndim for axis in self.example_axes}
+        shape = [1 if axis in examples else size for axis, size in enumerate(x.shape)]
+        return self.precise(jnp.ones(shape, phi.dtype), phi)
+
+
+class Dense(Op):
+    """`x @ w` for a matrix or a vector `w`."""
+
+    def total(self, x: Array, phi: Array) -> Array:
+        return phi.sum(0)
+
+
+class UnitMajor(Op):
+    """`w @ x`, for a `w` of units x inputs and an `x` with one example in each column."""
+
+    def total(self, x: Array, phi: Array) -> Array:
+        return phi.sum(1, keepdims=True)
+
+
+@jax.custom_jvp
+def _narrow_product(x: Array, w: Array) -> Array:
+    return w @ x
+
+
+# Row by row, so that the transpose is a few multiply-adds that fuse with the activation's slope.
+_narrow_product.defjvps(
+    lambda dx, _, x, w: jnp.stack([(row[:, None] * dx).sum(0) for row in w]),
+    lambda dw, _, x, w: dw @ x,
+)
+
+
+def _unit_major(x: Array, w: Array) -> Array:
+    return _narrow_product(x, w) if len(w) <= _NARROW_UNITS else w @ x
+
+
+DENSE = Dense(jnp.matmul, input_axes=(0,))
+UNIT_MAJOR = UnitMajor(_unit_major, input_axes=(1,))
+
+
+def as_op(op: Op | Bilinear | None, w: Array) -> Op:
+    """The `Op` for what a caller passed as `op=`."""
+    if op is None:
+        return DENSE if w.ndim <= 2 else Op(jnp.matmul, input_axes=(w.ndim - 2,))
+    return op if isinstance(op, Op) else Op(op)

@@ -1,0 +1,78 @@
+"""Cheap random draws, seeded by ordinary JAX keys.
+
+XLA runs `jax.random`'s threefry as a loop that fuses with nothing, and the draws then cost more
+than a small layer. Here each element is a keyed hash of its own index, so a draw is one fused,
+vectorised and shardable kernel. Lengthening the first or last axis keeps the earlier values.
+"""
+
+import functools
+import math
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.typing import ArrayLike, DTypeLike
+
+from whiteout_jax.noise.power import horner
+
+_GOLDEN = np.uint32(0x9E3779B9)
+
+# Minimax fit of sqrt(2) erfinv(u) / u in t = -log(1 - u^2). Its relative error is 3e-7.
+_NUMERATOR = (1.05813171e-05, 0.00117106766, 0.0139107606, 0.103534797, 0.501856038, 1.25331452)
+_DENOMINATOR = (0.000124345117, 0.00326654607, 0.0332525325, 0.138631513, 1.0)
+
+
+def _mix(word: Array) -> Array:
+    """A bijection on 32 bits with near-ideal avalanche (constants from the hash-prospector)."""
+    word = (word ^ (word >> 16)) * np.uint32(0x21F0AAAD)
+    word = (word ^ (word >> 15)) * np.uint32(0x735A2D97)
+    return word ^ (word >> 15)
+
+
+def _scramble(key: Array, index: Array) -> tuple[Array, Array]:
+    words = jax.random.key_data(key)
+    if words.ndim != 1:
+        raise ValueError(f"Expected a single key, not a batch of shape {words.shape[:-1]}.")
+    low = functools.reduce(lambda a, b: _mix(a) + b, list(words[1:]))
+    high = _mix(words[0] + _mix(index + _GOLDEN))
+    low = _mix(low ^ high)
+    return _mix(high + low), low
+
+
+@jax.jit
+def derive(key: Array, index: ArrayLike) -> Array:
+    """An independent key for each `index`: `jax.random.fold_in` with no loop to compile."""
+    high, low = _scramble(key, jnp.asarray(index).astype(jnp.uint32))
+    impl = jax.random.key_impl(key)
+    words = jnp.resize(jnp.stack([high, low]), jax.random.key_data(key).shape)
+    return jax.random.wrap_key_data(words, impl=impl)
+
+
+@functools.partial(jax.jit, static_argnums=1)
+def _bits(key: Array, shape: tuple[int, ...]) -> Array:
+    *leading, columns = shape or (1,)
+    high, low = _scramble(key, jnp.uint32(0xFFFFFFFF))
+    rows = lax.iota(jnp.uint32, math.prod(leading)).reshape(*leading, 1)
+    row_keys = _mix(_mix(rows + high) ^ low)
+    return _mix(_mix(_mix(lax.iota(jnp.uint32, columns) + low) ^ high) + row_keys).reshape(shape)
+
+
+def uniform(key: Array, shape: Sequence[int]) -> Array:
+    """Uniform float32 draws on [0, 1), in steps of 2^-24."""
+    return (_bits(key, tuple(shape)) >> 8).astype(jnp.int32).astype(jnp.float32) * 2.0**-24
+
+
+@jax.jit
+def normal_quantile(centred: Array) -> Array:
+    """The standard normal quantile at probability (1 + centred) / 2."""
+    t = -jnp.log((1 - centred) * (1 + centred))
+    # XLA does not copy a division into its consumers, so draws shared by a sweep are made once.
+    return centred * horner(_NUMERATOR, t) / horner(_DENOMINATOR, t)
+
+
+def normal(key: Array, shape: Sequence[int], dtype: DTypeLike = jnp.float32) -> Array:
+    """Standard normal draws, from 2^24 equally likely quantiles (the largest is 5.4)."""
+    odd = (lax.bitcast_convert_type(_bits(key, tuple(shape)), jnp.int32) >> 7) | 1
+    return normal_quantile(odd.astype(jnp.float32) * 2.0**-24).astype(dtype)

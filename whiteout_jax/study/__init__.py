@@ -1,0 +1,1 @@
+"""Whole analyses: tuning on a table, comparisons, experiments and saved models."""

@@ -1,0 +1,1 @@
+"""The training step, its objectives and the loops around it."""

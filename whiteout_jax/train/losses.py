@@ -1,0 +1,119 @@
+"""Losses and metrics. Each maps `(outputs, y)` to one value per example."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from whiteout_jax.noise.base import widen
+
+Loss = Callable[[Any, Any], Array]
+
+
+def is_binary(outputs: Any, y: Any) -> bool:
+    """Whether the outputs hold one logit for each label."""
+    return outputs.size == y.size and (outputs.ndim == 1 or outputs.shape[-1] == 1)
+
+
+def class_shares(outputs: Array, y: Array) -> Array:
+    """The targets as probabilities, with the classes first as in `_classes_first(outputs)`."""
+    if y.shape == outputs.shape and not is_binary(outputs, y):
+        return jnp.moveaxis(y, -1, 0).astype(jnp.float32)
+    if is_binary(outputs, y):
+        positive = y.reshape(_classes_first(outputs, y).shape[1:]).astype(jnp.float32)
+        return jnp.stack([1 - positive, positive])
+    if y.shape not in (outputs.shape[:-1], (*outputs.shape[:-1], 1)):
+        raise ValueError(f"Labels of shape {y.shape} do not match logits of {outputs.shape}.")
+    return jax.nn.one_hot(y.reshape(outputs.shape[:-1]).astype(int), outputs.shape[-1], axis=0)
+
+
+def _classes_first(outputs: Array, y: Array) -> Array:
+    """Sums over a short last axis do not vectorise. One logit becomes two."""
+    if not is_binary(outputs, y):
+        return jnp.moveaxis(widen(outputs), -1, 0)
+    logit = widen(outputs if outputs.ndim == 1 else outputs[..., 0])
+    return jnp.stack([jnp.zeros_like(logit), logit])
+
+
+@jax.custom_jvp
+def _softmax_loss(logits: Array, shares: Array) -> Array:
+    return jax.nn.logsumexp(logits, 0) - jnp.where(shares == 0, 0, shares * logits).sum(0)
+
+
+@_softmax_loss.defjvp
+def _softmax_loss_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
+    logits, shares = primals
+    slope = (jax.nn.softmax(logits, 0) - shares) * tangents[0] - logits * tangents[1]
+    return _softmax_loss(logits, shares), slope.sum(0)
+
+
+def cross_entropy(outputs: Array, y: Array) -> Array:
+    """From logits (one per class, or a single one for two) and labels or class probabilities."""
+    return _softmax_loss(_classes_first(outputs, y), class_shares(outputs, y))
+
+
+def accuracy(outputs: Array, y: Array) -> Array:
+    correct = _classes_first(outputs, y).argmax(0) == class_shares(outputs, y).argmax(0)
+    return correct.astype(jnp.float32)
+
+
+def squared_error(outputs: Array, y: Array) -> Array:
+    if np.squeeze(np.empty(outputs.shape, [])).shape != np.squeeze(np.empty(y.shape, [])).shape:
+        raise ValueError(
+            f"Targets of shape {y.shape} do not match outputs of {outputs.shape}. "
+            "If they are class labels, pass them as integers."
+        )
+    return (widen(outputs) - y.reshape(outputs.shape)) ** 2
+
+
+LOSSES: dict[str, Loss] = {"cross_entropy": cross_entropy, "squared_error": squared_error}
+
+
+def choose_loss(loss: str | Loss | None, y: Any) -> Loss:
+    """By default, integers and one-hot rows are classes, and other floats are quantities."""
+    if callable(loss):
+        return loss
+    if loss is not None:
+        if loss not in LOSSES:
+            raise ValueError(f"loss must be a function or one of {list(LOSSES)}, not {loss!r}.")
+        return LOSSES[loss]
+    if not hasattr(y, "dtype"):
+        raise ValueError("Without an array of targets y, pass `loss=` or `objective=`.")
+    if not jnp.issubdtype(y.dtype, jnp.floating):
+        return cross_entropy
+    values = np.asarray(y)
+    one_hot = y.ndim > 1 and y.shape[-1] > 1 and (values.sum(-1) == 1).all()
+    return cross_entropy if one_hot and np.isin(values, (0, 1)).all() else squared_error
+
+
+def check_labels(outputs: Any, y: Any) -> None:
+    """Refuses labels that the model has no logit for, which would silently count as no class."""
+    labels = np.asarray(y)
+    if labels.shape[1:] == outputs.shape[1:] and outputs.ndim > 1 and outputs.shape[-1] > 1:
+        if labels.min() < 0 or not np.allclose(labels.sum(-1), 1, atol=1e-2):
+            raise ValueError(
+                "y has a column per output, but its rows are not class probabilities. "
+                "For regression, pass loss='squared_error'."
+            )
+        return
+    classes = 2 if outputs.ndim == 1 else max(outputs.shape[-1], 2)
+    if labels.min() < 0 or labels.max() > classes - 1:
+        raise ValueError(
+            f"The model's outputs cover the labels 0 to {classes - 1}, but y runs from "
+            f"{labels.min()} to {labels.max()}. For regression, pass loss='squared_error'."
+        )
+
+
+def weighted_mean(values: Array, weight: Array) -> Array:
+    """Averages per-example values. A scalar is taken to be an average already."""
+    if jnp.ndim(values) == 0:
+        return jnp.asarray(values)
+    if len(values) != len(weight):
+        raise ValueError(
+            f"A loss or metric must give a scalar or a value for each of the {len(weight)} rows, "
+            f"not shape {values.shape}."
+        )
+    return (widen(values).reshape(len(weight), -1).mean(1) * weight).sum()

@@ -1,0 +1,91 @@
+"""What the training step minimises: `objective(model, batch, key)`, a scalar."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax import Array
+
+from whiteout_jax.nn.mlp import MLP
+from whiteout_jax.train import losses
+from whiteout_jax.train.batches import Batch
+
+Objective = Callable[[Any, Batch, Array], Array]
+_EVALUATION_ROWS = 2048
+
+
+@dataclasses.dataclass(frozen=True)
+class Supervised:
+    """The mean loss of the model's outputs, with its noise sampled."""
+
+    loss: losses.Loss
+
+    def __call__(self, model: Any, batch: Batch, key: Array) -> Array:
+        return losses.weighted_mean(self.loss(model(batch.x), batch.y), batch.weight)
+
+
+def choose_objective(objective: Any, loss: str | losses.Loss | None, y: Any) -> Objective:
+    """`objective` may also be a subclass of `Supervised`, which is then given the loss."""
+    if objective is None or (isinstance(objective, type) and issubclass(objective, Supervised)):
+        return (objective or Supervised)(losses.choose_loss(loss, y))
+    if loss is not None:
+        raise ValueError("Pass either `loss` or `objective`: an objective computes its own loss.")
+    return objective
+
+
+def ignores_padding(model: Any, objective: Objective) -> bool:
+    """Whether rows of zero weight surely change nothing. Batch statistics would see them."""
+    return (
+        type(model) is MLP
+        and isinstance(objective, Supervised)
+        and objective.loss in losses.LOSSES.values()
+    )
+
+
+def check_targets(model: Any, objective: Objective, batch: Batch, *, weighted: bool) -> None:
+    """Refuses labels out of range, and sample weights that the loss would ignore."""
+    if not isinstance(objective, Supervised):
+        return
+    outputs = jax.eval_shape(lambda x: evaluation_copy(model)(x), batch.x)
+    if objective.loss is losses.cross_entropy:
+        losses.check_labels(outputs, batch.y)
+    if weighted and not jax.eval_shape(objective.loss, outputs, batch.y).shape:
+        raise ValueError("With sample weights, the loss must give one value for each row.")
+
+
+def evaluation_copy(model: Any) -> Any:
+    copy = nnx.clone(model)
+    copy.eval()
+    return copy
+
+
+def predict(model: Any, x: Any) -> Any:
+    """The outputs in evaluation mode, a slice of rows at a time so that memory stays bounded."""
+    rows = len(jax.tree.leaves(x)[0])
+    slices = -(-rows // _EVALUATION_ROWS)
+    if slices == 1:
+        return evaluation_copy(model)(x)
+    index = jnp.arange(slices * -(-rows // slices)).reshape(slices, -1) % rows
+    outputs = jax.lax.map(
+        lambda part: evaluation_copy(model)(jax.tree.map(lambda a: a[part], x)), index
+    )
+    return jax.tree.map(lambda a: a.reshape(-1, *a.shape[2:])[:rows], outputs)
+
+
+def evaluate(
+    model: Any, objective: Objective, metrics: dict[str, losses.Loss], batch: Batch, key: Array
+) -> dict[str, Array]:
+    """The loss and the metrics of the model without noise. A classifier also gets "accuracy"."""
+    if isinstance(objective, Supervised):
+        usual = {"accuracy": losses.accuracy} if objective.loss is losses.cross_entropy else {}
+        metrics, scores = {"loss": objective.loss, **usual, **metrics}, {}
+    else:
+        scores = {"loss": objective(evaluation_copy(model), batch, key)}
+    if metrics:
+        outputs = predict(model, batch.x)
+        for name, metric in metrics.items():
+            scores[name] = losses.weighted_mean(metric(outputs, batch.y), batch.weight)
+    return scores

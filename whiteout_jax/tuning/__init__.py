@@ -1,0 +1,1 @@
+"""Grids, and the map of a trial over settings and seeds."""

@@ -1,0 +1,88 @@
+"""The data of a sweep: each fold's training and validation rows, ready to stack."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from whiteout_jax.data import folds as folding
+from whiteout_jax.data.scaling import Scaler
+from whiteout_jax.train.batches import Rows, make_rows
+from whiteout_jax.train.fit import padded_length
+
+# Is fitted on a fold's training rows, and gives the transform for both of its parts.
+Preprocess = Callable[[Rows], Callable[[Rows], Rows]]
+_VECTOR_ROWS = 8
+
+
+class Fold(NamedTuple):
+    """Row numbers into a table. There is no training part where the batches are streamed."""
+
+    table: Rows
+    train: np.ndarray
+    validation: np.ndarray
+
+    def rows(self, part: str) -> Rows:
+        index = getattr(self, part)
+        x, y, weight = jax.tree.map(lambda a: a[index], self.table[:3])
+        if not weight.any():
+            raise ValueError(f"A fold's {part} rows all have zero weight.")
+        return Rows(x, y, weight / weight.mean(), np.int32(len(index)))
+
+
+def standardized(train: Rows) -> Callable[[Rows], Rows]:
+    if not isinstance(train.x, np.ndarray):
+        raise ValueError("standardize needs x to be a single array, not a pytree or a stream.")
+    scaler = Scaler.fit(train.x)
+    return lambda rows: rows._replace(x=scaler(rows.x))
+
+
+def host_rows(*arrays: Any) -> Rows:
+    return jax.tree.map(np.asarray, make_rows(*arrays))
+
+
+def split_table(
+    table: Rows, folds: Any, groups: Any, validation: Rows | None, stratify: bool, seed: int
+) -> list[Fold]:
+    rows = int(table.count)
+    if validation is not None:
+        try:
+            both = jax.tree.map(lambda a, b: np.concatenate([a, b]), table[:3], validation[:3])
+        except ValueError as error:
+            raise ValueError(f"validation must be shaped like x and y: {error}") from None
+        every = np.arange(rows + validation.count)
+        return [Fold(Rows(*both, len(every)), every[:rows], every[rows:])]
+    if isinstance(folds, int | np.integer):
+        units = folding.bind(folding.copies(*jax.tree.leaves((table.x, table.y))), groups)
+        labels = table.y.reshape(rows, -1) if stratify else None
+        if labels is not None and labels.shape[1] > 1:
+            one_hot = table.y.ndim == 2 and np.allclose(labels.sum(1), 1)
+            labels = labels.argmax(1) if one_hot else None
+        splits = folding.make_folds(units, labels, int(folds), seed)
+    else:
+        own = folds.split(table.x, table.y, groups) if hasattr(folds, "split") else folds
+        splits = folding.check_splits(own, rows, groups)
+    return [Fold(table, *split) for split in splits]
+
+
+def _level(sizes: Sequence[int], slack: float) -> list[int]:
+    """Raises each size to the largest that is within `slack` of it, so that few are left."""
+    raised, ceiling = {}, np.inf
+    for size in sorted(set(sizes), reverse=True):
+        ceiling = ceiling if ceiling <= size * (1 + slack) else size
+        raised[size] = int(ceiling)
+    return [raised[size] for size in sizes]
+
+
+def common_lengths(folds: Sequence[Fold], batch_size: int | None) -> list[tuple[int, int]]:
+    """Lengths to pad the folds to, which keep each fold's number of steps."""
+    sizes = [len(fold.train) for fold in folds]
+    levelled = [-(-size // _VECTOR_ROWS) * _VECTOR_ROWS for size in _level(sizes, 0.25)]
+    train = [
+        padded_length(size, batch_size)
+        if batch_size and batch_size < size
+        else min(level, batch_size or level)
+        for size, level in zip(sizes, levelled, strict=True)
+    ]
+    return list(zip(train, _level([len(fold.validation) for fold in folds], 2), strict=True))

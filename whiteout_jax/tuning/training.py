@@ -1,0 +1,139 @@
+"""Training a model, as a trial for the engine."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from flax import nnx
+from jax import Array
+
+from whiteout_jax.noise.sampling import derive
+from whiteout_jax.train import objectives
+from whiteout_jax.train.batches import Batch, Rows, Stream
+from whiteout_jax.train.loop import Loop, Member, Run
+from whiteout_jax.train.programs import Outline
+from whiteout_jax.train.step import Learner, TrainState, all_finite
+from whiteout_jax.tuning import engine, replicas
+from whiteout_jax.tuning.store import Arrays
+
+
+def initial_rngs(key: Array) -> nnx.Rngs:
+    return nnx.Rngs(derive(key, 2))  # The loop takes 0 and 1.
+
+
+@dataclasses.dataclass(eq=False)
+class Training:
+    """Trains `build(setting, rngs)` on a fold and scores it. See `sweep` for the fields."""
+
+    build: Callable[[Any, nnx.Rngs], Any]
+    optimizer: Any
+    objective: objectives.Objective
+    folds: Sequence[replicas.Fold]  # One for each replica.
+    stops: Sequence[int]
+    batch_size: int | None = None
+    metrics: dict[str, Any] = dataclasses.field(default_factory=dict)
+    preprocess: replicas.Preprocess | None = None
+    stream: Stream | None = None
+    streamed_sample: Batch | None = None
+    trainable: Any = nnx.Param
+    keep_predictions: bool = False
+
+    def learner(self, member: Member) -> Learner:
+        optimizer = self.optimizer
+        if callable(optimizer) and not isinstance(optimizer, optax.GradientTransformation):
+            optimizer = optimizer(member.setting)
+        model = self.build(member.setting, initial_rngs(member.key))
+        return Learner(model, optimizer, self.objective, self.trainable)
+
+    def prepare(self, settings: Sequence[Any], key: Array, *, weighted: bool) -> np.ndarray:
+        """Looks at a model of each structure, before anything is compiled. Returns the kinds."""
+        self.lengths = [(len(fold.train), len(fold.validation)) for fold in self.folds]
+        tables = {id(fold.table): fold.table for fold in self.folds}.values()
+        pads, convolves = not self.metrics and not self.stream, False
+        self._outlines = {}
+
+        def inspect(setting: Any, key: Array, batch: Batch) -> Array:
+            nonlocal pads
+            model = self.learner(Member(setting, key, None)).model
+            pads &= objectives.ignores_padding(model, self.objective)
+            for table in tables:
+                sample = batch._replace(y=table.y)
+                objectives.check_targets(model, self.objective, sample, weighted=weighted)
+            return self.objective(model, batch, key)
+
+        batch = self._sample(None if self.stream else self.folds[0].rows("train"))
+        for setting in settings:
+            outline = Outline.of(jax.make_jaxpr(functools.partial(inspect, setting))(key, batch))
+            convolves |= outline.convolves_on_cpu
+            self._outlines[_structure(setting)] = outline
+        if pads:
+            self.lengths = replicas.common_lengths(self.folds, self.batch_size)
+        self._most_held_out = max(length for _, length in self.lengths)
+        self.loop = Loop(
+            self.learner,
+            batch_size=self.batch_size,
+            stream=self.stream,
+            scanned=not convolves,
+            history=False,
+        )
+        return np.unique(self.lengths, axis=0, return_inverse=True)[1].reshape(-1)
+
+    def _sample(self, rows: Rows | None) -> Batch:
+        if rows is None:
+            assert self.streamed_sample
+            return self.streamed_sample
+        return jax.tree.map(lambda a: a[: self.batch_size], rows.whole())
+
+    def load(self, replica: int, part: str) -> Rows | None:
+        fold, is_train = self.folds[replica], part == "train"
+        if is_train and self.stream:
+            return None
+        rows = fold.rows(part)
+        if self.preprocess:
+            rows = self.preprocess(rows if is_train else fold.rows("train"))(rows)
+        return rows.padded(self.lengths[replica][not is_train])
+
+    def outline(self, member: Member) -> Outline:
+        return self._outlines[_structure(member.setting)]
+
+    def describe(self, member: Member) -> str:
+        numbers, rebuild = engine.traced_leaves(member)
+
+        def sketch(numbers: Any, held_out: Rows) -> Any:
+            member = rebuild(numbers)
+            learner = self.learner(member)
+            state, _ = learner.step(learner.start(), self._sample(member.data), member.key)
+            return state, self._score(member._replace(data=held_out), state)
+
+        return engine.program_text(sketch, numbers, self.load(0, "validation"))
+
+    def start(self, run: Run) -> TrainState:
+        return run(self.loop.start, None)
+
+    def advance(self, run: Run, state: Any, replica: int, first: int, last: int) -> Any:
+        return self.loop.advance(run, state, self.lengths[replica][0], first, last)[0]
+
+    def measure(self, run: Run, state: Any) -> Arrays:
+        return engine.named_arrays(run(self._score, state, part="validation"))
+
+    def _score(self, member: Member, state: TrainState) -> dict[str, Array]:
+        model, batch = self.learner(member).model_at(state), member.data.whole()
+        scores = objectives.evaluate(model, self.objective, self.metrics, batch, member.key)
+        healthy = all_finite((state.params, scores["loss"]))
+        scores = {name: jnp.where(healthy, score, jnp.nan) for name, score in scores.items()}
+        if self.keep_predictions:
+            outputs = objectives.predict(model, batch.x)
+            extra = [(0, self._most_held_out - len(outputs))] + [(0, 0)] * (outputs.ndim - 1)
+            scores["predictions"] = jnp.pad(outputs, extra)
+        return {**scores, "diverged": ~healthy}
+
+
+def _structure(setting: Any) -> Any:
+    leaves, structure = jax.tree.flatten(setting)
+    numeric = (float, np.generic, np.ndarray)
+    return structure, tuple(np.shape(a) if isinstance(a, numeric) else a for a in leaves)
