@@ -121,7 +121,11 @@ def peers(work):
 @functools.cache
 def peak_flops():
     """The rate of one large float32 matrix product."""
-    a = jax.numpy.ones((2048, 2048)) if jax.default_backend() == "cpu" else jax.numpy.ones((8192,) * 2)
+    a = (
+        jax.numpy.ones((2048, 2048))
+        if jax.default_backend() == "cpu"
+        else jax.numpy.ones((8192,) * 2)
+    )
     return 2 * len(a) ** 3 / min(seconds(lambda: (a @ a).block_until_ready()) for _ in range(6))
 
 

@@ -7,8 +7,10 @@ import concurrent.futures
 import itertools
 
 import torch
+from torch._inductor.codegen.cpp import CppScheduling
 
 RATE, MOMENTUM, EPS = 0.2, 0.5, 1e-3
+FUSE_OUTER = CppScheduling.can_fuse_vertical_outer_loop
 
 
 def variance(w, sigma2, lam, gamma):
@@ -90,7 +92,9 @@ def forward(ws, bs, setting, x, z, multiplicative):
 
 
 def loss(ws, bs, setting, x, y, z, multiplicative):
-    return -(forward(ws, bs, setting, x, z, multiplicative)[0].log_softmax(1) * y).sum() / y.shape[1]
+    return (
+        -(forward(ws, bs, setting, x, z, multiplicative)[0].log_softmax(1) * y).sum() / y.shape[1]
+    )
 
 
 @torch.no_grad()
@@ -106,7 +110,7 @@ def gradients_by_hand(ws, bs, setting, x, y, z, multiplicative):
     square = ws[0] * ws[0]
     slope = v - (v - lam) * (0.5 if gamma is None else gamma / 2) * square / (square + EPS**2)
     dws.append(torch.addcmul(du @ x.T, dphi, ws[0] * slope))
-    return dws[::-1] + [du.sum(2, True)] + dbs[::-1]
+    return [*dws[::-1], du.sum(2, True), *dbs[::-1]]
 
 
 @torch.no_grad()
@@ -126,6 +130,8 @@ def tuned(work, device, *, by_hand, compiled, chunks):
     function = step_by_hand if by_hand else loss
     if compiled:
         torch.compiler.reset()
+        # This one fusion crashes PyTorch 2.13 on the hand-written gradient.
+        CppScheduling.can_fuse_vertical_outer_loop = (lambda *_: False) if by_hand else FUSE_OUTER
         options = None if mode else {"cpp_wrapper": by_hand}
         function = torch.compile(function, mode=mode, dynamic=False, options=options)
     pairs, count = list(itertools.pairwise(work.sizes)), work.networks // chunks
@@ -146,7 +152,9 @@ def tuned(work, device, *, by_hand, compiled, chunks):
                 if by_hand:
                     function(ws, bs, velocities, *args)
                 else:
-                    descend(ws + bs, velocities, torch.autograd.grad(function(ws, bs, *args), ws + bs))
+                    descend(
+                        ws + bs, velocities, torch.autograd.grad(function(ws, bs, *args), ws + bs)
+                    )
 
         advance(work.steps_per_epoch)  # Compiles, in this thread.
         return advance

@@ -55,7 +55,8 @@ def _describe(path: str, module: Any) -> Layer:
     if module.kernel.shape[-len(socket.shape) :] != socket.shape:
         return Layer(path, module, obstacle="its kernels are stacked along a later axis than 0")
     noise = None if hook is None else hook.noise
-    return Layer(path, module, socket.input_axes, socket.unit_axes, noise=noise)
+    rank = len(socket.shape) if isinstance(module, nnx.Conv) else 0
+    return Layer(path, module, socket.input_axes, socket.unit_axes, rank, noise=noise)
 
 
 def _has_weights(node: Any) -> bool:

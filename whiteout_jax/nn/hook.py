@@ -51,6 +51,15 @@ def shard_key(key: Array, x: Array, w: Array) -> Array:
     return key
 
 
+def keys_like(old: Array, key: Array) -> Array:
+    """Fresh keys in the shape of `old`, from the generator that the model was given."""
+    data = jax.random.key_data(old)
+    if not old.shape and jax.random.key_impl(old) == jax.random.key_impl(key):
+        return key
+    bits = jax.random.bits(key, data.shape, data.dtype)
+    return jax.random.wrap_key_data(bits, impl=jax.random.key_impl(old))
+
+
 def noise_key(rngs: nnx.Rngs) -> Array:
     for name in ("noise", "default", "params"):
         if name in rngs:

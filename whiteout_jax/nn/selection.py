@@ -17,6 +17,7 @@ class Layer:
         module: The Flax module.
         input_axes: The axes of its kernel that hold inputs, counted from the end.
         unit_axes: The axes of its kernel that hold units, counted from the end.
+        rank: For a convolution, the number of axes of its kernel.
         obstacle: Why it cannot be converted, if it cannot.
         noise: Its noise, if it has been converted.
     """
@@ -25,8 +26,14 @@ class Layer:
     module: Any = dataclasses.field(repr=False)
     input_axes: tuple[int, ...] = (-2,)
     unit_axes: tuple[int, ...] = (-1,)
+    rank: int = 0
     obstacle: str | None = None
     noise: Noise | None = None
+
+    @property
+    def incoming_axes(self) -> tuple[int, ...]:
+        """The axes along which one unit's weights lie: its inputs, and a convolution's window."""
+        return (*range(-self.rank, -2), *self.input_axes)
 
     def __str__(self) -> str:
         if self.noise is not None:

@@ -62,10 +62,11 @@ class Noise:
     `static`. It implements `perturb`, and may implement `validate` and `phi`.
 
     Attributes:
-        independent: Whether, given the input, the outputs get independent Gaussian noise.
+        drawn_per: "connection" if the outputs' noises are uncorrelated, or "input" if one draw
+            per input reaches all units. Theory that needs the covariance refuses any other.
     """
 
-    independent: ClassVar[bool] = False
+    drawn_per: ClassVar[str | None] = None
 
     def __init_subclass__(cls) -> None:
         dataclasses.dataclass(frozen=True, eq=False)(cls)
@@ -150,8 +151,12 @@ class Noise:
     def variance(self, x: ArrayLike, w: ArrayLike, op: Op | Bilinear | None = None) -> Array:
         """The variance s² of each output, in a shape that broadcasts against the output."""
         x, w = widen(x), widen(w)
-        op, phi = as_op(op, w), self.phi(w)
-        return op.precise(x * x, phi) if self.multiplicative else op.total(x, phi)
+        return self.variance_from_squares(x * x, w, as_op(op, w))
+
+    def variance_from_squares(self, squares: Array, w: Array, op: Op) -> Array:
+        """The same from the inputs' squares, or from their expected squares."""
+        phi = self.phi(w)
+        return op.precise(squares, phi) if self.multiplicative else op.total(squares, phi)
 
 
 class GaussianNoise(Noise):
@@ -161,7 +166,7 @@ class GaussianNoise(Noise):
     distribution of the paper's algorithm, and less gradient variance.
     """
 
-    independent: ClassVar[bool] = True
+    drawn_per: ClassVar[str | None] = "connection"
     mode: Mode = static("additive", kw_only=True)
 
     def __post_init__(self) -> None:
@@ -181,10 +186,19 @@ class GaussianNoise(Noise):
         """This noise with its kink at zero unsmoothed, as a proximal fit needs."""
         return self
 
-    def kink(self, w: Array) -> Array:
-        """The part of `phi` that a proximal fit leaves to `shrink`."""
-        return jnp.zeros_like(w)
+    def smooth(self, w: Array) -> Array:
+        """The part of `phi` that a proximal fit differentiates. `shrink` deals with the rest."""
+        return self.phi(w)
 
     def shrink(self, w: Array, gradient: Array, step: Array, kappa: Array) -> Array:
-        """A gradient step of size `step`, then the proximal map of `sum(kappa * kink(w))`."""
+        """A gradient step of size `step`, then the proximal map of Σ kappa (phi - smooth)."""
         return w - step * gradient
+
+
+def require_gaussian(noise: Any, purpose: str) -> GaussianNoise:
+    if not isinstance(noise, GaussianNoise):
+        raise TypeError(
+            f"{purpose} needs independent Gaussian noise on each connection, and "
+            f"{type(noise).__name__} is not that. `Whiteout.fast_dropout` stands in for dropout."
+        )
+    return noise

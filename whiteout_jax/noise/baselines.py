@@ -1,5 +1,7 @@
 """The noises that whiteout is compared with. All keep the mean of the output."""
 
+from typing import ClassVar
+
 import jax.numpy as jnp
 from jax import Array, lax
 
@@ -11,6 +13,7 @@ from whiteout_jax.noise.ops import Op
 class _Dropping(Noise):
     """A noise set by a rate τ, whose multiplier has mean 1 and variance τ / (1 - τ)."""
 
+    drawn_per: ClassVar[str | None] = "input"
     rate: Number
 
     def validate(self) -> None:
@@ -41,6 +44,8 @@ class Dropout(_Dropping):
 
 class DropConnect(_Dropping):
     """Zeroes each weight with probability `rate`. One draw serves the whole batch."""
+
+    drawn_per: ClassVar[str | None] = "connection"
 
     def perturb(self, key: Array, x: Array, w: Array, op: Op) -> Perturbed:
         return x, self._drop(key, w), None
@@ -78,6 +83,7 @@ class Shakeout(_Dropping):
 class Jitter(Noise):
     """Adds a normal with standard deviation `sigma` to each input."""
 
+    drawn_per: ClassVar[str | None] = "input"
     sigma: Number
 
     def validate(self) -> None:

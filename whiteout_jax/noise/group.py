@@ -111,8 +111,8 @@ class GroupLasso(GaussianNoise):
     def unguarded(self) -> Self:
         return self.replace(eps=0.0)
 
-    def kink(self, w: Array) -> Array:
-        return self.phi(w)
+    def smooth(self, w: Array) -> Array:
+        return jnp.zeros_like(w)
 
     def shrink(self, w: Array, gradient: Array, step: Array, kappa: Array) -> Array:
         rows = self._to_rows(w)

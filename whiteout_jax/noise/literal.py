@@ -2,13 +2,22 @@
 
 import math
 from collections.abc import Callable
+from typing import ClassVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from whiteout_jax.noise.base import GaussianNoise, Noise, Perturbed, safe_sqrt, static, widen
+from whiteout_jax.noise.base import (
+    GaussianNoise,
+    Noise,
+    Perturbed,
+    require_gaussian,
+    safe_sqrt,
+    static,
+    widen,
+)
 from whiteout_jax.noise.ops import DENSE, Op
 
 Sampler = Callable[[Array, tuple[int, ...]], Array]
@@ -25,12 +34,12 @@ class PerConnection(Noise):
         sampler: `sampler(key, shape)`, with mean 0 and variance 1.
     """
 
+    drawn_per: ClassVar[str | None] = "connection"
     noise: GaussianNoise
     sampler: Sampler = static(jax.random.normal)
 
     def validate(self) -> None:
-        if not isinstance(self.noise, GaussianNoise):
-            raise TypeError(f"PerConnection needs a GaussianNoise, not {self.noise!r}.")
+        require_gaussian(self.noise, "PerConnection")
 
     @property
     def multiplicative(self) -> bool:

@@ -63,10 +63,10 @@ def _narrow_product(x: Array, w: Array) -> Array:
     return w @ x
 
 
-# Row by row, so that the transpose is a few multiply-adds that fuse with the activation's slope.
+# Row by row, so that the gradients are fused multiply-adds, not many tiny matrix products.
 _narrow_product.defjvps(
     lambda dx, _, x, w: jnp.stack([(row[:, None] * dx).sum(0) for row in w]),
-    lambda dw, _, x, w: dw @ x,
+    lambda dw, _, x, w: (dw[:, :, None] * x).sum(1),
 )
 
 

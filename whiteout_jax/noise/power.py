@@ -33,7 +33,9 @@ def inverse_power(base: Array, exponent: Array) -> Array:
         return flat.reshape(base.shape)
 
     # An accelerator has these functions in hardware, and pays dearly for a branch.
-    return lax.platform_dependent(base, exponent, cpu=on_cpu, default=lambda b, e: jnp.exp(-e * jnp.log(b)))
+    return lax.platform_dependent(
+        base, exponent, cpu=on_cpu, default=lambda b, e: jnp.exp(-e * jnp.log(b))
+    )
 
 
 def _inverse_root(base: Array, _: Array) -> Array:

@@ -111,13 +111,14 @@ class Whiteout(GaussianNoise):
         return True
 
     def phi(self, w: Array) -> Array:
-        return self.kink(w) + self.lam * (w * w)
+        square = w * w
+        return self.sigma2 * bridge(square, self.gamma, self.eps) + self.lam * square
 
     def unguarded(self) -> Self:
         return self.replace(eps=0.0)
 
-    def kink(self, w: Array) -> Array:
-        return self.sigma2 * bridge(w * w, self.gamma, self.eps)
+    def smooth(self, w: Array) -> Array:
+        return self.lam * (w * w)
 
     def shrink(self, w: Array, gradient: Array, step: Array, kappa: Array) -> Array:
         # Majorises |w|^(2-γ) at the current weight: by a line for γ >= 1, else by a parabola.
@@ -166,8 +167,8 @@ class AdaptiveLasso(GaussianNoise):
     def unguarded(self) -> Self:
         return self.replace(eps=0.0)
 
-    def kink(self, w: Array) -> Array:
-        return self.phi(w)
+    def smooth(self, w: Array) -> Array:
+        return jnp.zeros_like(w)
 
     def shrink(self, w: Array, gradient: Array, step: Array, kappa: Array) -> Array:
         return soft_threshold(w - step * gradient, step * kappa * self._strength(w))

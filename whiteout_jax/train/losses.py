@@ -19,18 +19,18 @@ def is_binary(outputs: Any, y: Any) -> bool:
 
 
 def class_shares(outputs: Array, y: Array) -> Array:
-    """The targets as probabilities, with the classes first as in `_classes_first(outputs)`."""
+    """The targets as probabilities, with the classes first as in `classes_first(outputs)`."""
     if y.shape == outputs.shape and not is_binary(outputs, y):
         return jnp.moveaxis(y, -1, 0).astype(jnp.float32)
     if is_binary(outputs, y):
-        positive = y.reshape(_classes_first(outputs, y).shape[1:]).astype(jnp.float32)
+        positive = y.reshape(classes_first(outputs, y).shape[1:]).astype(jnp.float32)
         return jnp.stack([1 - positive, positive])
     if y.shape not in (outputs.shape[:-1], (*outputs.shape[:-1], 1)):
         raise ValueError(f"Labels of shape {y.shape} do not match logits of {outputs.shape}.")
     return jax.nn.one_hot(y.reshape(outputs.shape[:-1]).astype(int), outputs.shape[-1], axis=0)
 
 
-def _classes_first(outputs: Array, y: Array) -> Array:
+def classes_first(outputs: Array, y: Array) -> Array:
     """Sums over a short last axis do not vectorise. One logit becomes two."""
     if not is_binary(outputs, y):
         return jnp.moveaxis(widen(outputs), -1, 0)
@@ -52,11 +52,11 @@ def _softmax_loss_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
 
 def cross_entropy(outputs: Array, y: Array) -> Array:
     """From logits (one per class, or a single one for two) and labels or class probabilities."""
-    return _softmax_loss(_classes_first(outputs, y), class_shares(outputs, y))
+    return _softmax_loss(classes_first(outputs, y), class_shares(outputs, y))
 
 
 def accuracy(outputs: Array, y: Array) -> Array:
-    correct = _classes_first(outputs, y).argmax(0) == class_shares(outputs, y).argmax(0)
+    correct = classes_first(outputs, y).argmax(0) == class_shares(outputs, y).argmax(0)
     return correct.astype(jnp.float32)
 
 

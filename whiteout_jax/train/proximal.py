@@ -15,7 +15,7 @@ from flax import nnx
 from jax import Array, lax
 
 from whiteout_jax.nn.convert import list_layers
-from whiteout_jax.noise.base import GaussianNoise, Noise
+from whiteout_jax.noise.base import GaussianNoise, Noise, require_gaussian
 
 Shrink = Callable[[str, Array, Array, Array], Array]
 
@@ -31,13 +31,12 @@ class KinkHeld(GaussianNoise):
         return self.noise.elementwise
 
     def phi(self, w: Array) -> Array:
-        kink = self.noise.kink(w)
-        return self.noise.phi(w) - kink + lax.stop_gradient(kink) + self.offset
+        smooth = self.noise.smooth(w)
+        return smooth + lax.stop_gradient(self.noise.phi(w) - smooth) + self.offset
 
 
 def hold_kink(noise: Noise, offset: Array) -> KinkHeld:
-    if not isinstance(noise, GaussianNoise):
-        raise TypeError(f"Exact zeros need a GaussianNoise, and {type(noise).__name__} is not one.")
+    noise = require_gaussian(noise, "A proximal step")
     return KinkHeld(noise.unguarded(), offset, mode=noise.mode)
 
 
@@ -92,7 +91,10 @@ def zero_offsets(model: nnx.Module, objective: Any) -> dict[str, Array]:
     if not getattr(objective, "integrates_noise", False):
         raise ValueError("The `proximal` optimizer needs `objective=NoiseFree`.")
     layers = _noisy_layers(model)
-    return {path: jnp.zeros_like(layer.facing_noise(layer.weight[...])) for path, layer in layers.items()}
+    return {
+        path: jnp.zeros_like(layer.facing_noise(layer.weight[...]))
+        for path, layer in layers.items()
+    }
 
 
 def hold_kinks(model: nnx.Module, offsets: dict[str, Array]) -> None:

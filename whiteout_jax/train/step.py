@@ -8,7 +8,7 @@ import optax
 from flax import nnx
 from jax import Array
 
-from whiteout_jax.nn.hook import Clock, Setting
+from whiteout_jax.nn.hook import Clock, Setting, keys_like
 from whiteout_jax.noise import sampling
 from whiteout_jax.train import proximal
 from whiteout_jax.train.batches import Batch
@@ -59,7 +59,7 @@ class Learner:
         """The model with the state's weights, and with its streams seeded from `key`."""
         keys, structure = jax.tree.flatten(self._keys)
         if key is not None:
-            keys = [_keys_like(old, sampling.derive(key, index)) for index, old in enumerate(keys)]
+            keys = [keys_like(old, sampling.derive(key, index)) for index, old in enumerate(keys)]
         counts = jax.tree.map(jnp.zeros_like, self._counts)
         clocks = jax.tree.map(lambda clock: jnp.full_like(clock, state.step), self._clocks)
         parts = (structure.unflatten(keys), counts, clocks, *self._fixed)
@@ -83,15 +83,6 @@ class Learner:
         )
         # A loop needs steady dtypes, and a float32 learning rate would widen bfloat16 moments.
         return jax.tree.map(lambda a, old: jnp.asarray(a, old.dtype), new, state), loss
-
-
-def _keys_like(old: Array, key: Array) -> Array:
-    """Fresh keys in the shape of `old`, from the generator that the model was given."""
-    data = jax.random.key_data(old)
-    if not old.shape and jax.random.key_impl(old) == jax.random.key_impl(key):
-        return key
-    bits = jax.random.bits(key, data.shape, data.dtype)
-    return jax.random.wrap_key_data(bits, impl=jax.random.key_impl(old))
 
 
 def all_finite(tree: Any) -> Array:

@@ -76,7 +76,9 @@ class Hardware:
             return 1
         if self.devices[0].platform == "cpu":
             each = max(outline.total_bytes, 2**12)
-            return max(_CPU_CACHED_BYTES // each, min(_CPU_MOST_BYTES // each, _CPU_SHARING_WIDTH), 1)
+            return max(
+                _CPU_CACHED_BYTES // each, min(_CPU_MOST_BYTES // each, _CPU_SHARING_WIDTH), 1
+            )
         return max(self.memory // (outline.total_bytes + 1), 1)
 
     def admit(self, compiled: Any) -> None:

@@ -161,7 +161,10 @@ class Engine:
                 impl, stack = jax.random.key_impl(self.replicas.keys), self.grid.stacks[number]
                 lifted = chunks.lift(function, stack, impl, shape, self.hardware)
                 self._programs[key] = Program(
-                    lifted, donate_first=donate, one_core=self.hardware.threads > 1, inspect=lambda built: self.hardware.admit(built)
+                    lifted,
+                    donate_first=donate,
+                    one_core=self.hardware.threads > 1,
+                    inspect=lambda built: self.hardware.admit(built),
                 )
             return self._programs[key]
 
@@ -284,7 +287,9 @@ class Job:
             stacked = jax.tree.map(lambda *rows: np.stack(rows), *map(loaded.get, replicas))
             return engine.hardware.place((engine.key_data[replicas], stacked))
 
-        def run(function: Any, state: Any, *args: Any, donate: bool = False, part: str = "train") -> Any:
+        def run(
+            function: Any, state: Any, *args: Any, donate: bool = False, part: str = "train"
+        ) -> Any:
             program = engine.program(function, self.number, shape, donate)
             return program(state, varying, data(part), constant, *args)
 

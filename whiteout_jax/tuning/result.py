@@ -180,7 +180,9 @@ class SweepResult:
                 "That model was not kept. Pass keep_models=True, and on several hosts a shared "
                 "directory; a search keeps only the settings that it finished."
             )
-        learner = training.learner(Member(self.grid[index], self._engine.replicas.keys[replica], None))
+        learner = training.learner(
+            Member(self.grid[index], self._engine.replicas.keys[replica], None)
+        )
         state = engines.fill(jax.eval_shape(learner.start), arrays)
         model = learner.model_at(jax.device_put(state))
         if training.preprocess is standardized:

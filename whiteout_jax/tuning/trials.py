@@ -37,7 +37,11 @@ class _Function:
 
     def _traceable(self, member: Member) -> tuple[Any, ...]:
         numbers, rebuild = engines.traced_leaves(member)
-        return (lambda leaves, *data: self._call(rebuild(leaves), None, *data)), numbers, *self._data
+        return (
+            (lambda leaves, *data: self._call(rebuild(leaves), None, *data)),
+            numbers,
+            *self._data,
+        )
 
     def outline(self, member: Member) -> Outline:
         function, *args = self._traceable(member)

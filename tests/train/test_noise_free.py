@@ -1,0 +1,91 @@
+import jax
+import numpy as np
+import optax
+import pytest
+from flax import nnx
+from sklearn.linear_model import ElasticNet
+
+import whiteout_jax as wj
+from whiteout_jax.train import losses
+from whiteout_jax.train.batches import make_rows
+from whiteout_jax.train.objectives import Supervised
+
+KEY = jax.random.key(0)
+
+
+@pytest.mark.parametrize(
+    ("sizes", "loss", "strength", "allowed"),
+    [
+        ((4, 8, 2), losses.squared_error, 0.5, 0.01),
+        ((4, 2), losses.cross_entropy, 2.0, 0.01),
+        ((4, 16, 1), losses.cross_entropy, 0.2, 0.03),
+        ((4, 16, 2), losses.cross_entropy, 0.2, 0.03),
+        ((4, 16, 4), losses.cross_entropy, 0.1, 0.2),
+    ],
+)
+def test_the_objective_is_the_sampled_objectives_mean(sizes, loss, strength, allowed, rng):
+    noise = wj.Whiteout(strength, strength, mode="multiplicative")
+    model, x = wj.MLP(sizes, noise=noise, rngs=nnx.Rngs(0)), rng.normal(size=(4, 4))
+    y = (
+        rng.normal(size=(4, 2))
+        if loss is losses.squared_error
+        else np.arange(4) % max(sizes[-1], 2)
+    )
+    repeated = make_rows(np.repeat(x, 500_000, 0), np.repeat(y, 500_000, 0))
+    sampled = np.asarray(
+        nnx.jit(lambda m, rows: loss(m(rows.x), rows.y))(model, repeated), float
+    ).mean()
+    batch = make_rows(x, y).whole()
+    plain = Supervised(loss)(wj.unconvert(model), batch, KEY)
+    assert wj.NoiseFree(loss)(model, batch, KEY) - plain == pytest.approx(
+        float(sampled - plain), rel=allowed
+    )
+
+
+@pytest.mark.parametrize("adaptive", [False, True])
+def test_the_proximal_step_reaches_the_elastic_net(adaptive, rng):
+    x = rng.normal(size=(60, 10))
+    y = x[:, :2] @ [2.0, -1.0] + rng.normal(size=60)
+    model = wj.MLP((10, 1), noise=wj.Whiteout(0.4, 0.3), rngs=nnx.Rngs(0))
+    optimizer = wj.proximal(0.02, adaptive=adaptive)
+    run = wj.fit(model, x, y, objective=wj.NoiseFree, optimizer=optimizer, epochs=1500, key=0)
+    expected = ElasticNet(0.5, l1_ratio=0.4, tol=1e-10).fit(x, y).coef_
+    np.testing.assert_allclose(run.model.layers[0].kernel[:, 0], expected, atol=1e-3)
+    np.testing.assert_array_equal(run.model.layers[0].kernel[:, 0] == 0, expected == 0)
+    assert wj.sparsity(run.model) == {"layers/0": np.mean(expected == 0)}
+
+
+def test_group_noise_drops_dead_inputs_in_a_sweep(rng):
+    x = rng.normal(size=(200, 8))
+    y = np.abs(x[:, 0]) + x[:, 1]
+    result = wj.sweep(
+        lambda noise, rngs: wj.MLP((8, 12, 1), noise={0: noise}, rngs=rngs),
+        wj.grid(wj.GroupLasso, sigma2=[0.0, 2.5], whole=True),
+        x, y, objective=wj.NoiseFree, optimizer=wj.proximal(0.02), epochs=400, folds=2, key=0,
+        keep_models=True,
+    )  # fmt: skip
+    assert result.model(0).layers[0].kernel.all()
+    assert result.model(1).layers[0].kernel.any(1).tolist() == [True] * 2 + [False] * 6
+    importance = wj.feature_importance(result.model(1), x)
+    assert importance[:2].min() > 0.4 and not importance[2:].any()
+
+
+def test_pruning_removes_the_lowest_ratios():
+    model = wj.MLP((5, 4, 2), noise={0: wj.Whiteout.lasso(1.0)}, rngs=nnx.Rngs(0))
+    size = np.abs(model.layers[0].kernel)
+    half, weak = wj.prune(model, fraction=0.5), wj.prune(model, below=0.5)
+    np.testing.assert_array_equal(half.layers[0].kernel == 0, size < np.median(size))
+    np.testing.assert_array_equal(weak.layers[0].kernel == 0, np.sqrt(size) < 0.5)
+    assert half.layers[1].kernel.all() and model.layers[0].kernel.all()
+
+
+def test_what_cannot_be_integrated_is_refused(blobs):
+    def fit(noise, **options):
+        wj.fit(wj.MLP((6, 4, 3), noise=noise, rngs=nnx.Rngs(0)), *blobs, epochs=1, key=0, **options)
+
+    with pytest.raises(TypeError, match="Shakeout"):
+        fit(wj.Shakeout(0.1), objective=wj.NoiseFree, optimizer=optax.sgd(0.1))
+    with pytest.raises(ValueError, match="NoiseFree"):
+        fit(wj.Whiteout(0.1), optimizer=wj.proximal(0.1))
+    with pytest.raises(ValueError, match="not in a chain"):
+        fit(wj.Whiteout(0.1), objective=wj.NoiseFree, optimizer=optax.chain(wj.proximal(0.1)))

@@ -1,0 +1,66 @@
+"""An auto-encoder with whiteout (Appendix K-B)."""
+
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax import Array
+
+from whiteout_jax.nn.hook import NoisyMap, noise_key
+from whiteout_jax.nn.mlp import fan_in_normal
+from whiteout_jax.noise.base import Noise
+from whiteout_jax.noise.sampling import derive
+
+
+def _through(hook: NoisyMap | None, x: Array, w: Array) -> Array:
+    return x @ w if hook is None else hook.apply(x, w)
+
+
+class AutoEncoder(nnx.Module):
+    """One hidden layer that reconstructs its input: `fit(model, x, x, loss="squared_error")`.
+
+    Args:
+        inputs: The width of the data.
+        hidden: The width of the code.
+        tied: Whether the decoder's weights are the encoder's, transposed.
+        input_noise: The noise on the encoder's connections.
+        hidden_noise: The noise on the decoder's connections.
+        activation: Of the hidden units.
+        output_activation: Of the reconstruction.
+        rngs: Seeds the weights and the noise.
+    """
+
+    def __init__(
+        self,
+        inputs: int,
+        hidden: int,
+        *,
+        tied: bool = True,
+        input_noise: Noise | None = None,
+        hidden_noise: Noise | None = None,
+        activation: Callable[[Array], Array] = jax.nn.sigmoid,
+        output_activation: Callable[[Array], Array] = jax.nn.sigmoid,
+        rngs: nnx.Rngs,
+    ) -> None:
+        self.activation, self.output_activation = activation, output_activation
+        self.encoder = nnx.Param(fan_in_normal(rngs.params(), (inputs, hidden)))
+        own = None if tied else nnx.Param(fan_in_normal(rngs.params(), (hidden, inputs)))
+        self.decoder = nnx.data(own)
+        self.hidden_bias = nnx.Param(jnp.zeros(hidden))
+        self.output_bias = nnx.Param(jnp.zeros(inputs))
+        key = noise_key(rngs)
+        self.input_hook = nnx.data(input_noise and NoisyMap(input_noise, derive(key, 0)))
+        self.hidden_hook = nnx.data(hidden_noise and NoisyMap(hidden_noise, derive(key, 1)))
+
+    @property
+    def decoder_kernel(self) -> Array:
+        return self.encoder[...].T if self.decoder is None else self.decoder[...]
+
+    def encode(self, x: Array) -> Array:
+        u = _through(self.input_hook, x, self.encoder[...])
+        return self.activation(u + self.hidden_bias[...])
+
+    def __call__(self, x: Array) -> Array:
+        u = _through(self.hidden_hook, self.encode(x), self.decoder_kernel)
+        return self.output_activation(u + self.output_bias[...])

@@ -1,0 +1,169 @@
+"""How strong a noise is in a given model, and settings that match a dropout rate."""
+
+import collections
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from jax import Array
+
+from whiteout_jax.nn.convert import convert, unconvert
+from whiteout_jax.nn.hook import Tap
+from whiteout_jax.nn.linen import NoisyLinen, convert_linen
+from whiteout_jax.nn.selection import Selector
+from whiteout_jax.nn.taps import noisy_copy
+from whiteout_jax.noise.base import Mode, Noise, widen
+from whiteout_jax.noise.ops import Op
+from whiteout_jax.noise.whiteout import Whiteout
+
+
+def _observe(
+    model: Any, args: Any, kwargs: Any, measure: Callable[..., Any]
+) -> dict[str, list[Any]]:
+    """`measure(noise, key, x, w, op)` at each call of each noisy layer, given clean inputs."""
+    records = collections.defaultdict(list)
+
+    def tap(path: str) -> Tap:
+        def record(noise: Noise, key: Array, x: Array, w: Array, op: Op) -> Array:
+            # A callback also reaches the layers that run inside a scan.
+            jax.debug.callback(records[path].append, measure(noise, key, x, w, op))
+            return op(x, w)
+
+        return record
+
+    def run() -> None:
+        if isinstance(model, NoisyLinen):
+            model.run(args[0], args[1:], kwargs, jax.random.key(0), 0, tap)
+        else:
+            copy = noisy_copy(model, jax.random.key(0), tap)
+            copy.train()  # Normalisation layers scale the signal as they will in training.
+            copy(*args, **kwargs)
+
+    jax.jit(run)()
+    jax.effects_barrier()
+    return records
+
+
+def noise_report(model: Any, *args: Any, **kwargs: Any) -> Any:
+    """How loud each layer's noise is on a sample batch, as a data frame.
+
+    Args:
+        model: A converted model.
+        *args: What the model is called with; for Linen, what `apply` is, variables first.
+        **kwargs: Likewise.
+
+    Returns:
+        For each noisy layer that ran: the root mean squares of its clean output ("signal") and of
+        the "noise" in it, their "ratio", and the "dropout" rate that would be as loud.
+    """
+    import pandas as pd
+
+    def powers(noise: Noise, key: Array, x: Array, w: Array, op: Op) -> Array:
+        clean = widen(op(x, w))
+        terms = (
+            clean**2,
+            (noise(key, x, w, op) - clean) ** 2,
+            op.precise(widen(x) ** 2, widen(w) ** 2),
+        )
+        return jnp.stack([term.mean() for term in terms])
+
+    means = {
+        path: np.mean(calls, 0) for path, calls in _observe(model, args, kwargs, powers).items()
+    }
+    power = pd.DataFrame(means, index=["signal", "noise", "per_odds"]).T.rename_axis("layer")
+    return (power[["signal", "noise"]] ** 0.5).assign(
+        ratio=(power.noise / power.signal) ** 0.5,
+        dropout=power.noise / (power.noise + power.per_odds),
+    )
+
+
+@dataclasses.dataclass(frozen=True)
+class _Reach:
+    """A layer's weights, and how much each one's `phi` adds to the mean output variance."""
+
+    w: np.ndarray
+    additive: np.ndarray
+    multiplicative: np.ndarray
+
+
+class Calibration:
+    """See `calibrate`."""
+
+    def __init__(self, layers: dict[str, _Reach]) -> None:
+        self._layers = layers
+        self._unit_variances: dict[Any, float] = {}
+
+    def _variance(self, path: str, noise: Whiteout) -> float:
+        if (key := (path, noise.mode, noise.lam, noise.gamma)) not in self._unit_variances:
+            reach = self._layers[path]
+            total = _weighted_phi(noise, reach.w, getattr(reach, noise.mode))
+            self._unit_variances[key] = float(total)
+        return self._unit_variances[key]
+
+    def __call__(
+        self, strength: float, share: float = 0.5, gamma: float = 1.0, mode: Mode = "additive"
+    ) -> dict[str, Whiteout]:
+        """A noise for each layer, to pass to `convert`.
+
+        Args:
+            strength: The dropout rate whose variance each layer's noise is to match.
+            share: The part of that variance that comes from the sparsity term σ², not from λ.
+            gamma: γ, which here changes the shape of the penalty and not its strength.
+            mode: Whiteout's mode.
+        """
+        if not (0 <= strength < 1 and 0 <= share <= 1):
+            raise ValueError(
+                f"Need 0 <= strength < 1 and 0 <= share <= 1, not {strength}, {share}."
+            )
+        noises = {}
+        for path in self._layers:
+            target = strength / (1 - strength) * self._variance(path, Whiteout.fast_dropout(0.5))
+            sparse = self._variance(path, Whiteout.bridge(1.0, gamma, mode=mode)) or 1.0
+            ridge = self._variance(path, Whiteout.ridge(1.0, mode=mode)) or 1.0
+            sigma2, lam = share * target / sparse, (1 - share) * target / ridge
+            noises[path] = Whiteout(sigma2, lam, gamma, mode=mode)
+        return noises
+
+
+@jax.jit
+def _weighted_phi(noise: Noise, w: Array, reach: Array) -> Array:
+    return (reach * noise.phi(w)).sum()
+
+
+def calibrate(model: Any, *args: Any, layers: Selector | None = None, **kwargs: Any) -> Calibration:
+    """Measures a model on a sample batch, to set whiteout by the dropout rate that it equals.
+
+    Args:
+        model: An NNX or a Linen model.
+        *args: What the model is called with; for Linen, what `apply` is, variables first.
+        layers: Which layers to calibrate, as for `convert`.
+        **kwargs: More arguments for the model.
+
+    Example:
+        >>> import whiteout_jax as wj
+        >>> model = wj.MLP((8, 16, 2), rngs=nnx.Rngs(0))
+        >>> like_dropout = wj.calibrate(model, jnp.ones((32, 8)))
+        >>> noisy = wj.convert(model, like_dropout(0.1, share=0.5, gamma=1.0), rngs=nnx.Rngs(1))
+        >>> wj.grid(like_dropout, strength=[0.1, 0.3], share=[0.0, 1.0], gamma=[0.5, 1.0, 1.5])
+        Grid(strength: 2, share: 2, gamma: 3)
+    """
+
+    def reach(noise: Noise, key: Array, x: Array, w: Array, op: Op) -> tuple[Array, ...]:
+        x, w = widen(x), widen(w)
+        additive = jax.grad(lambda phi: op.total(x, phi).mean())(w)
+        multiplicative = jax.grad(lambda phi: op.precise(x * x, phi).mean())(w)
+        # A kernel that starts at zero is measured at the size that it will grow to.
+        return jnp.where(w.any(), w, additive.sum() ** -0.5), additive, multiplicative
+
+    if isinstance(model, nnx.Module):
+        probe = convert(unconvert(model), Whiteout(), rngs=nnx.Rngs(0), layers=layers)
+    else:
+        probe = convert_linen(model, Whiteout(), layers=layers)
+    records = _observe(probe, args, kwargs, reach)
+    return Calibration(
+        {path: _Reach(*map(np.stack, zip(*calls, strict=True))) for path, calls in records.items()}
+    )

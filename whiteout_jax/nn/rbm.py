@@ -1,0 +1,101 @@
+"""A restricted Boltzmann machine with whiteout (Appendix K-A)."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax import Array
+
+from whiteout_jax.nn.hook import NoisyMap, noise_key
+from whiteout_jax.nn.mlp import MLP
+from whiteout_jax.noise import sampling
+from whiteout_jax.noise.base import GaussianNoise, require_gaussian, safe_sqrt
+from whiteout_jax.noise.whiteout import Whiteout
+
+
+class Energy(NamedTuple):
+    """The parameters of an RBM, perhaps with one draw of noise in them."""
+
+    kernel: Array
+    hidden_bias: Array
+    visible_bias: Array
+
+    def hidden(self, x: Array) -> Array:
+        """The logits of the hidden units."""
+        return x @ self.kernel + self.hidden_bias
+
+    def free_energy(self, x: Array) -> Array:
+        return -x @ self.visible_bias - jax.nn.softplus(self.hidden(x)).sum(-1)
+
+    def gibbs(self, key: Array, x: Array) -> tuple[Array, Array]:
+        """One sweep. Returns the new visible units and their logits."""
+
+        def draw(index: int, logits: Array) -> Array:
+            uniform = sampling.uniform(sampling.derive(key, index), logits.shape)
+            return (uniform < jax.nn.sigmoid(logits)).astype(logits.dtype)
+
+        logits = draw(0, self.hidden(x)) @ self.kernel.T + self.visible_bias
+        return draw(1, logits), logits
+
+
+class Chains(nnx.Variable):
+    """The state of persistent Markov chains."""
+
+
+class RBM(nnx.Module):
+    """A binary RBM. Train it with `fit(rbm, x, objective=ContrastiveDivergence())`.
+
+    Calling it gives the hidden units' probabilities, without noise.
+
+    Args:
+        visible: The number of visible units.
+        hidden: The number of hidden units.
+        noise: A `GaussianNoise`. Additive noise is a random hidden bias. Multiplicative noise
+            needs a whole noisy kernel for each example, and is much dearer.
+        chains: The number of persistent chains (PCD). With none, chains start at the data (CD).
+        rngs: Seeds the weights and the chains.
+    """
+
+    def __init__(
+        self,
+        visible: int,
+        hidden: int,
+        *,
+        noise: GaussianNoise | None = None,
+        chains: int = 0,
+        rngs: nnx.Rngs,
+    ) -> None:
+        noise = Whiteout() if noise is None else require_gaussian(noise, "An RBM")
+        self.weights = nnx.Param(0.01 * sampling.normal(rngs.params(), (visible, hidden)))
+        self.hidden_bias = nnx.Param(jnp.zeros(hidden))
+        self.visible_bias = nnx.Param(jnp.zeros(visible))
+        self.hook = NoisyMap(noise, noise_key(rngs))
+        self.chains = Chains(jnp.round(sampling.uniform(rngs.params(), (chains, visible))))
+        self.chain_seeds = Chains(jax.random.bits(rngs.params(), (chains,), jnp.uint32))
+
+    @property
+    def energy(self) -> Energy:
+        return Energy(self.weights[...], self.hidden_bias[...], self.visible_bias[...])
+
+    def perturbed(self, key: Array) -> Energy:
+        """The machine under one draw of noise, which the partition function sees too."""
+        energy, noise = self.energy, self.hook.noise
+        phi = noise.phi(energy.kernel)
+        if noise.multiplicative:
+            extra = safe_sqrt(phi) * sampling.normal(key, phi.shape)
+            return energy._replace(kernel=energy.kernel + extra)
+        extra = safe_sqrt(phi.sum(0)) * sampling.normal(key, phi.shape[1:])
+        return energy._replace(hidden_bias=energy.hidden_bias + extra)
+
+    def __call__(self, x: Array) -> Array:
+        return jax.nn.sigmoid(self.energy.hidden(x))
+
+    def initialize(self, mlp: MLP) -> Any:
+        """A copy of `mlp` whose first layer is this RBM's."""
+        copy = nnx.clone(mlp)
+        first = copy.layers[0]
+        if first.kernel.shape != self.weights.shape:
+            raise ValueError(f"The RBM is {self.weights.shape}, the layer {first.kernel.shape}.")
+        first.weight[...], first.bias[...] = self.weights[...].T, self.hidden_bias[...]
+        return copy

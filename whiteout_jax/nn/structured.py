@@ -1,0 +1,59 @@
+"""Adaptive and group noise for every layer of a model."""
+
+from collections.abc import Callable
+from typing import Any, Literal
+
+import flax.linen as nn
+from flax import nnx, traverse_util
+
+from whiteout_jax.nn.convert import list_layers
+from whiteout_jax.nn.selection import Layer
+from whiteout_jax.noise.base import Noise, Number
+from whiteout_jax.noise.group import GroupLasso
+from whiteout_jax.noise.whiteout import AdaptiveLasso
+
+
+def adaptive(pilot: Any, sigma2: Number, **options: Any) -> Callable[[Layer], Noise]:
+    """For `convert`: gives each layer an `AdaptiveLasso` from the same layer of a trained copy.
+
+    Args:
+        pilot: A trained NNX model, or a Linen model's variables.
+        sigma2: Strength.
+        **options: More settings of `AdaptiveLasso`, such as `gamma` and `mode`.
+    """
+    if isinstance(pilot, nnx.Module):
+        usable = (layer for layer in list_layers(pilot) if not layer.obstacle)
+        kernels = {layer.path: layer.module.kernel[...] for layer in usable}
+    else:
+        flat = traverse_util.flatten_dict(nn.unbox(pilot)["params"])
+        kernels = {"/".join(path[:-1]): w for path, w in flat.items() if path[-1] == "kernel"}
+
+    def noise(layer: Layer) -> Noise:
+        if layer.path not in kernels:
+            raise ValueError(f"The pilot has no layer {layer.path!r}; it has {list(kernels)}.")
+        return AdaptiveLasso(sigma2, kernels[layer.path], **options)
+
+    return noise
+
+
+def grouped(
+    sigma2: Number, by: Literal["inputs", "units", "channels"] = "inputs", **options: Any
+) -> Callable[[Layer], Noise | None]:
+    """For `convert`: gives each layer a `GroupLasso` that removes whole inputs or units.
+
+    Args:
+        sigma2: Strength.
+        by: "inputs" groups the weights that leave an input or input channel, and "units" those
+            that reach a unit or output channel. "channels" is "units" for convolutions alone.
+        **options: More settings of `GroupLasso`, such as `mode` and `groups`.
+    """
+    if by not in ("inputs", "units", "channels"):
+        raise ValueError(f"by must be 'inputs', 'units' or 'channels', not {by!r}.")
+
+    def noise(layer: Layer) -> Noise | None:
+        if by == "channels" and not isinstance(layer.module, nnx.Conv | nn.Conv):
+            return None
+        axis = layer.input_axes if by == "inputs" else layer.unit_axes
+        return GroupLasso(sigma2, whole=True, axis=axis, **options)
+
+    return noise

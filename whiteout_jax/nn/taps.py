@@ -1,0 +1,21 @@
+"""Runs a converted model with its noise observed, replaced or reseeded."""
+
+from collections.abc import Callable
+from typing import Any
+
+from flax import nnx
+from jax import Array
+
+from whiteout_jax.nn.convert import require_noisy
+from whiteout_jax.nn.hook import Tap, keys_like
+from whiteout_jax.noise.sampling import derive
+
+
+def noisy_copy(model: Any, key: Array, tap: Callable[[str], Tap] | None = None) -> Any:
+    """A copy in evaluation mode but for its noise, which is drawn from `key` or given to `tap`."""
+    copy = nnx.clone(model)
+    copy.eval()
+    for index, (path, hook) in enumerate(require_noisy(copy)):
+        hook.deterministic, hook.tap = False, tap(path) if tap else None
+        hook.rngs.key[...] = keys_like(hook.rngs.key[...], derive(key, index))
+    return copy

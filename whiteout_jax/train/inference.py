@@ -1,0 +1,123 @@
+"""Using a trained model: Monte Carlo prediction, feature ranking and pruning."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from jax import Array
+
+from whiteout_jax.nn.convert import list_layers, require_noisy
+from whiteout_jax.nn.mlp import MLPLayer
+from whiteout_jax.nn.taps import noisy_copy
+from whiteout_jax.noise.base import widen
+from whiteout_jax.noise.sampling import derive
+from whiteout_jax.train.objectives import evaluation_copy
+from whiteout_jax.train.programs import Program, as_key
+
+
+class Prediction(NamedTuple):
+    mean: Array
+    std: Array
+
+
+def predict_with_noise(
+    model: Any,
+    x: Any,
+    *,
+    key: Array | int,
+    samples: int = 32,
+    transform: Callable[[Array], Array] | None = None,
+) -> Prediction:
+    """The mean and spread of the outputs over draws of the noise. Other layers stay in evaluation.
+
+    Args:
+        model: A converted NNX model.
+        x: Its input.
+        key: Seeds the draws.
+        samples: The number of draws, at least 2.
+        transform: Applied to each draw's outputs, such as `jax.nn.softmax`.
+    """
+    if samples < 2:
+        raise ValueError(f"A spread needs at least 2 samples, not {samples}.")
+    graph, state = nnx.split(model)
+
+    def draw(state: Any, x: Any, key: Array, index: Array) -> Array:
+        out = noisy_copy(nnx.merge(graph, state, copy=True), derive(key, index))(x)
+        return widen(transform(out) if transform else out)
+
+    program, args = Program(draw), (state, jax.device_put(x), as_key(key))
+    mean = squares = jnp.zeros(())
+    for index in range(samples):  # Welford's method: memory does not grow with the samples.
+        step = program(*args, np.int32(index)) - mean
+        mean, squares = mean + step / (index + 1), squares + step * step * (index / (index + 1))
+    return Prediction(mean, jnp.sqrt(squares / (samples - 1)))
+
+
+def feature_importance(model: Any, x: Any) -> np.ndarray:
+    """Each column's share of the model's response: its spread times the outputs' RMS slope in it.
+
+    The shares sum to one, and an input whose weights are all zero gets exactly zero. Rank the
+    features with `np.argsort(-importance)`.
+    """
+    graph, state = nnx.split(evaluation_copy(model))
+
+    def response(state: Any, x: Array) -> Array:
+        def squared_slopes(row: Array) -> Array:
+            slopes = jax.jacrev(lambda r: nnx.merge(graph, state, copy=True)(r[None]).ravel())(row)
+            return (slopes * slopes).sum(0)
+
+        return jnp.sqrt(jax.lax.map(squared_slopes, x, batch_size=256).mean(0)) * x.std(0)
+
+    importance = np.asarray(Program(response)(state, widen(np.asarray(x))))
+    return importance / (importance.sum() or 1)
+
+
+def sparsity(model: nnx.Module) -> dict[str, float]:
+    """The fraction of each layer's weights that are exactly zero."""
+    layers = (layer for layer in list_layers(model) if hasattr(layer.module, "kernel"))
+    return {
+        layer.path: float(np.mean(np.asarray(layer.module.kernel[...]) == 0)) for layer in layers
+    }
+
+
+def prune(model: Any, *, fraction: float | None = None, below: float | None = None) -> Any:
+    """A copy with the noisy layers' weights of lowest signal-to-noise ratio set to zero.
+
+    A weight's ratio is |w| / sqrt(phi(w)). Give one of the two arguments.
+
+    Args:
+        model: A converted model.
+        fraction: The part of those weights to remove. Among equal ratios, the smaller weight goes.
+        below: Remove each weight whose ratio is below this.
+    """
+    if (fraction is None) == (below is None) or not 0 <= (fraction or 0) <= 1:
+        raise ValueError("Give either `fraction`, between 0 and 1, or `below`.")
+    require_noisy(model)
+    pruned = nnx.clone(model)
+    layers = [layer for layer in list_layers(pruned) if layer.noise is not None]
+    kernels = [widen(layer.module.kernel[...]) for layer in layers]
+    size = np.concatenate([np.abs(w).ravel() for w in kernels])
+    phi = np.concatenate([np.ravel(_phi(a.noise, w)) for a, w in zip(layers, kernels, strict=True)])
+    ratio = size / np.sqrt(np.maximum(phi, 1e-30))
+    if fraction is None:
+        removed = ratio < below
+    else:
+        removed = np.zeros(len(size), bool)
+        # Rounding must not decide between weights whose ratios are equal, as under dropout.
+        order = np.lexsort((size, np.log(ratio + 1e-30).round(3)))
+        removed[order[: round(fraction * len(size))]] = True
+    masks = np.split(removed, np.cumsum([w.size for w in kernels])[:-1])
+    for layer, w, mask in zip(layers, kernels, masks, strict=True):
+        if isinstance(layer.module, MLPLayer):
+            layer.module.weight[...] *= ~mask.reshape(w.shape).mT
+        else:
+            layer.module.kernel[...] *= ~mask.reshape(w.shape)
+    return pruned
+
+
+def _phi(noise: Any, w: Array) -> Array:
+    stacked = min(map(jnp.ndim, jax.tree.leaves(noise)), default=0)  # As scanned layers are.
+    return jax.vmap(_phi)(noise, w) if stacked else noise.phi(w)
