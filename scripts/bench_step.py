@@ -47,12 +47,20 @@ MODELS = {
 }
 
 
+class AfterDropout(nnx.Module):
+    def __init__(self, layer, rngs):
+        self.dropout, self.layer = nnx.Dropout(0.1, rngs=rngs), layer
+
+    def __call__(self, x, **options):
+        return self.layer(self.dropout(x), **options)
+
+
 def with_dropout(model, generator):
     rngs, model = nnx.Rngs(jax.random.key(1, impl=generator)), nnx.clone(model)
 
     def wrap(path, node):
         if isinstance(node, nnx.Linear | nnx.LinearGeneral | nnx.Conv):
-            return nnx.Sequential(nnx.Dropout(0.1, rngs=rngs), node)
+            return AfterDropout(node, rngs)
         return node
 
     return nnx.recursive_map(wrap, model)

@@ -5,7 +5,7 @@ import pytest
 from scipy import special, stats
 
 from whiteout_jax.noise import sampling
-from whiteout_jax.noise.power import inverse_power
+from whiteout_jax.noise.power import falloff
 
 
 def test_quantile_matches_scipy():
@@ -49,7 +49,7 @@ def test_padding_keeps_the_earlier_draws():
 
 
 @pytest.mark.parametrize("exponent", [0, 0.1, 0.5, 0.75, 0.9999])
-def test_inverse_power_matches_numpy(exponent):
-    base = np.float32(np.logspace(-20, 20, 5001))
-    expected = base.astype(float) ** -float(np.float32(exponent))
-    np.testing.assert_allclose(inverse_power(base, jnp.float32(exponent)), expected, rtol=1e-5)
+def test_the_power_matches_numpy(exponent):
+    w = np.float32(np.logspace(-9, 9, 5001))
+    expected = w.astype(float) ** (-2 - 2 * float(np.float32(exponent)))
+    np.testing.assert_allclose(falloff(w, jnp.float32(0), jnp.float32(exponent)), expected, 1e-5)

@@ -30,7 +30,10 @@ class _Contraction(Op):
     """A `dot_general` with no batch axes: its outputs end with the kernel's free axes."""
 
     def total(self, x: Array, phi: Array) -> Array:
-        return phi.sum(self.input_axes)
+        summed = self.input_axes or ()
+        ones = jnp.ones([phi.shape[axis] for axis in summed], phi.dtype)
+        # As a product: for a sum, XLA's CPU backend would write out each factor of phi.
+        return jnp.tensordot(ones, phi, ([*range(len(summed))], summed), precision="highest")
 
 
 def dot_general(plain: Any, x: Array, w: Array, dimension_numbers: Any, **options: Any) -> Call:

@@ -15,7 +15,7 @@ from whiteout_jax.nn.convert import convert, unconvert
 from whiteout_jax.nn.hook import Tap
 from whiteout_jax.nn.linen import NoisyLinen, convert_linen
 from whiteout_jax.nn.selection import Selector
-from whiteout_jax.nn.taps import noisy_copy
+from whiteout_jax.nn.taps import noisy_copy, traced_leaves
 from whiteout_jax.noise.base import Mode, Noise, widen
 from whiteout_jax.noise.ops import Op
 from whiteout_jax.noise.whiteout import Whiteout
@@ -35,15 +35,20 @@ def _observe(
 
         return record
 
-    def run() -> None:
-        if isinstance(model, NoisyLinen):
+    is_linen = isinstance(model, NoisyLinen)
+    graph, state = (None, None) if is_linen else nnx.split(model)
+    arrays, rebuild = traced_leaves((state, args, kwargs))
+
+    def run(arrays: list[Array]) -> None:
+        state, args, kwargs = rebuild(arrays)
+        if graph is None:
             model.run(args[0], args[1:], kwargs, jax.random.key(0), 0, tap)
         else:
-            copy = noisy_copy(model, jax.random.key(0), tap)
+            copy = noisy_copy(nnx.merge(graph, state, copy=True), jax.random.key(0), tap)
             copy.train()  # Normalisation layers scale the signal as they will in training.
             copy(*args, **kwargs)
 
-    jax.jit(run)()
+    jax.jit(run)(arrays)
     jax.effects_barrier()
     return records
 

@@ -3,12 +3,24 @@
 from collections.abc import Callable
 from typing import Any
 
+import jax
 from flax import nnx
 from jax import Array
 
 from whiteout_jax.nn.convert import require_noisy
 from whiteout_jax.nn.hook import Tap, keys_like
 from whiteout_jax.noise.sampling import derive
+
+
+def traced_leaves(tree: Any) -> tuple[list[Any], Callable[[list[Any]], Any]]:
+    """The arrays of a tree, and the function that puts others among its static leaves."""
+    leaves, structure = jax.tree.flatten(tree)
+
+    def rebuild(arrays: list[Any]) -> Any:
+        source = iter(arrays)
+        return structure.unflatten(next(source) if hasattr(a, "dtype") else a for a in leaves)
+
+    return [leaf for leaf in leaves if hasattr(leaf, "dtype")], rebuild
 
 
 def noisy_copy(model: Any, key: Array, tap: Callable[[str], Tap] | None = None) -> Any:

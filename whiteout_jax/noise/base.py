@@ -36,6 +36,20 @@ def safe_sqrt(variance: Array) -> Array:
     return jnp.where(silent, 0, jnp.sqrt(jnp.where(silent, 1, variance)))
 
 
+@jax.custom_jvp
+def _scale_each(variance: Array, draws: Array) -> Array:
+    """`safe_sqrt(variance) * draws`, keeping one array for the backward pass and not three."""
+    return safe_sqrt(variance) * draws
+
+
+@_scale_each.defjvp
+def _scale_each_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
+    variance, draws = primals
+    silent = variance <= 0
+    slope = jnp.where(silent, 0, draws) / (2 * jnp.sqrt(jnp.where(silent, 1, variance)))
+    return 2 * variance * slope, slope * tangents[0]  # The draws have no gradient.
+
+
 def _register(cls: type) -> None:
     fields = dataclasses.fields(cls)
     fixed = [field.name for field in fields if field.metadata.get("static")]
@@ -179,8 +193,11 @@ class GaussianNoise(Noise):
         return self.mode == "multiplicative"
 
     def perturb(self, key: Array, x: Array, w: Array, op: Op) -> Perturbed:
-        spread = safe_sqrt(self.variance(x, w, op))
-        return x, w, spread * sampling.normal(key, jax.eval_shape(op, x, w).shape, spread.dtype)
+        variance = self.variance(x, w, op)
+        draws = sampling.normal(key, jax.eval_shape(op, x, w).shape, variance.dtype)
+        if variance.size == draws.size:
+            return x, w, _scale_each(variance, draws)
+        return x, w, safe_sqrt(variance) * draws
 
     def unguarded(self) -> Self:
         """This noise with its kink at zero unsmoothed, as a proximal fit needs."""

@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array
 
 from whiteout_jax.noise.base import GaussianNoise, Number, safe_sqrt, static
-from whiteout_jax.noise.whiteout import EPS, bridge
+from whiteout_jax.noise.whiteout import EPS, whiteout_phi
 
 _NEWTON_STEPS = 12
 
@@ -105,8 +105,9 @@ class GroupLasso(GaussianNoise):
     def phi(self, w: Array) -> Array:
         rows = self._to_rows(w)
         weighted = rows if self.K is None else self._blockwise(self.K, rows)
-        norm = bridge(jnp.maximum(self._group_sum(rows * weighted), 0), 1.0, self.eps)
-        return self._from_rows(self.sigma2 * norm / self._group_size(rows), w)
+        norm = safe_sqrt(self._group_sum(rows * weighted))
+        strength = self.sigma2 / self._group_size(rows)
+        return self._from_rows(whiteout_phi(norm, strength, 0.0, 1.0, self.eps), w)
 
     def unguarded(self) -> Self:
         return self.replace(eps=0.0)

@@ -1,4 +1,4 @@
-"""A power of positive numbers that costs about as much as a square root."""
+"""The power in whiteout's variance, at little more than the cost of a square root."""
 
 import functools
 
@@ -19,30 +19,33 @@ def horner(coefficients: tuple[float, ...], x: Array) -> Array:
 
 
 @jax.custom_jvp
-def inverse_power(base: Array, exponent: Array) -> Array:
-    """base^-exponent, for a positive normal base and an exponent in [0, 1].
+def falloff(w: Array, guard: Array, half_gamma: Array) -> Array:
+    """(w² + guard)^-(1 + γ/2), from which `phi` and its slope follow by products alone.
 
-    XLA's `exp(log(...))` spends most of its time on special cases that cannot arise here, and
-    whiteout needs this for every weight in every step. The relative error is below 1e-5.
+    Whiteout needs it for every weight in every step, and XLA's `exp(log(...))` spends most of its
+    time on special cases that cannot arise here. The relative error is below 1e-5.
     """
-    if base.dtype != jnp.float32 or exponent.ndim:
-        return base**-exponent
 
-    def on_cpu(base: Array, exponent: Array) -> Array:
-        flat = lax.cond(exponent == 0.5, _inverse_root, _by_polynomials, base.ravel(), exponent)
-        return flat.reshape(base.shape)
+    def plainly(w: Array, guard: Array, half_gamma: Array) -> Array:
+        return jnp.exp(-(1 + half_gamma) * jnp.log(w * w + guard))
 
+    def on_cpu(w: Array, guard: Array, half_gamma: Array) -> Array:
+        flat = lax.cond(half_gamma == 0.5, _by_root, _by_polynomials, w.ravel(), guard, half_gamma)
+        return flat.reshape(w.shape)
+
+    if w.dtype != jnp.float32 or half_gamma.ndim or guard.ndim:
+        return plainly(w, guard, half_gamma)
     # An accelerator has these functions in hardware, and pays dearly for a branch.
-    return lax.platform_dependent(
-        base, exponent, cpu=on_cpu, default=lambda b, e: jnp.exp(-e * jnp.log(b))
-    )
+    return lax.platform_dependent(w, guard, half_gamma, cpu=on_cpu, default=plainly)
 
 
-def _inverse_root(base: Array, _: Array) -> Array:
-    return jnp.sqrt(base) / base  # XLA's rsqrt does not vectorise.
+def _by_root(w: Array, guard: Array, _: Array) -> Array:
+    base = w * w + guard
+    return 1 / (base * jnp.sqrt(base))  # XLA's rsqrt does not vectorise.
 
 
-def _by_polynomials(base: Array, exponent: Array) -> Array:
+def _by_polynomials(w: Array, guard: Array, exponent: Array) -> Array:
+    base = w * w + guard
     bits = lax.bitcast_convert_type(base, jnp.int32)
     octave = (bits - _ROOT_HALF_BITS) >> 23
     m = lax.bitcast_convert_type(bits - (octave << 23), jnp.float32) - 1
@@ -50,10 +53,11 @@ def _by_polynomials(base: Array, exponent: Array) -> Array:
     whole = jnp.floor(log2 + 0.5)
     # XLA does not copy a division into its consumers, so the backward pass reuses this result.
     scale = lax.bitcast_convert_type((127 - whole.astype(jnp.int32)) << 23, jnp.float32)
-    return horner(_EXP2, log2 - whole) / scale
+    return horner(_EXP2, log2 - whole) / (scale * base)
 
 
-inverse_power.defjvps(
-    lambda tangent, out, base, exponent: tangent * (-exponent * out / base),
-    lambda tangent, out, base, exponent: tangent * (-out * jnp.log(base)),
+falloff.defjvps(
+    lambda dw, out, w, guard, half: dw * (-2 * (1 + half) * out * (w / (w * w + guard))),
+    lambda dguard, out, w, guard, half: dguard * (-(1 + half) * out / (w * w + guard)),
+    lambda dhalf, out, w, guard, half: dhalf * (-out * jnp.log(w * w + guard)),
 )

@@ -7,44 +7,45 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.custom_derivatives import SymbolicZero
 
-from whiteout_jax.noise.base import GaussianNoise, Mode, Number
-from whiteout_jax.noise.power import inverse_power
+from whiteout_jax.noise.base import GaussianNoise, Mode, Number, widen
+from whiteout_jax.noise.power import falloff
 
 EPS = 1e-3
-_TINY = 1e-20  # Keeps the power finite at w = 0 where eps = 0.
+_TINY = 1e-18  # Keeps the power finite at w = 0 where eps = 0.
 
 
 @jax.custom_jvp
-def _bridge(square: Array, gamma: Array, guard: Array) -> Array:
-    return square * inverse_power(square + guard, gamma / 2)
+def _phi(w: Array, sigma2: Array, lam: Array, gamma: Array, guard: Array) -> Array:
+    return w * (w * (sigma2 * ((w * w + guard) * falloff(w, guard, gamma / 2)) + lam))
 
 
-def _bridge_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
-    square, gamma, guard = primals
-    base = square + guard
-    power = inverse_power(base, gamma / 2)
+def _phi_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
+    w, sigma2, lam, gamma, guard = primals
+    square, steep = w * w, falloff(w, guard, gamma / 2)
+    power = (square + guard) * steep
     # Ordered so that no factor overflows at zero, which the chain rule's own order would.
-    falloff = 0.5 * gamma * (square / base)
     slopes = (
-        lambda: power * (1 - falloff),
-        lambda: -0.5 * square * power * jnp.log(base),
-        lambda: -power * falloff,
+        lambda: w * (sigma2 * (steep * ((2 - gamma) * square + 2 * guard)) + 2 * lam),
+        lambda: square * power,
+        lambda: square,
+        lambda: -0.5 * sigma2 * square * power * jnp.log(square + guard),
+        lambda: -0.5 * sigma2 * gamma * (square * steep),
     )
     terms = [
         slope() * tangent
         for slope, tangent in zip(slopes, tangents, strict=True)
         if not isinstance(tangent, SymbolicZero)
     ]
-    return square * power, sum(terms[1:], terms[0])
+    return w * (w * (sigma2 * power + lam)), sum(terms[1:], terms[0])
 
 
-_bridge.defjvp(_bridge_jvp, symbolic_zeros=True)
+_phi.defjvp(_phi_jvp, symbolic_zeros=True)
 
 
-def bridge(square: Array, gamma: Number, eps: Number) -> Array:
-    """|w|^(2-γ), given w², smoothed within `eps` of zero: w² (w² + eps²)^(-γ/2)."""
-    guard = jnp.asarray(eps * eps + _TINY, square.dtype)
-    return _bridge(square, jnp.asarray(gamma, square.dtype), guard)
+def whiteout_phi(w: Array, sigma2: Number, lam: Number, gamma: Number, eps: Number) -> Array:
+    """w² (σ² (w² + eps²)^(-γ/2) + λ)."""
+    w = widen(w)
+    return _phi(w, *(jnp.asarray(a, w.dtype) for a in (sigma2, lam, gamma, eps * eps + _TINY)))
 
 
 def soft_threshold(w: Array, threshold: Array) -> Array:
@@ -111,8 +112,7 @@ class Whiteout(GaussianNoise):
         return True
 
     def phi(self, w: Array) -> Array:
-        square = w * w
-        return self.sigma2 * bridge(square, self.gamma, self.eps) + self.lam * square
+        return whiteout_phi(w, self.sigma2, self.lam, self.gamma, self.eps)
 
     def unguarded(self) -> Self:
         return self.replace(eps=0.0)
@@ -123,9 +123,9 @@ class Whiteout(GaussianNoise):
     def shrink(self, w: Array, gradient: Array, step: Array, kappa: Array) -> Array:
         # Majorises |w|^(2-γ) at the current weight: by a line for γ >= 1, else by a parabola.
         target = w - step * gradient
-        size = jnp.abs(jnp.where((w == 0) & (self.gamma < 1), target, w)) + _TINY
-        root = inverse_power(size, jnp.asarray(self.gamma / 2, w.dtype))
-        slope = (2 - self.gamma) * size * root * root
+        size = jnp.abs(jnp.where((w == 0) & (self.gamma < 1), target, w)) + _TINY**0.5
+        steep = falloff(size, jnp.zeros((), w.dtype), jnp.asarray(self.gamma / 2, w.dtype))
+        slope = (2 - self.gamma) * size * (size * size * steep)
         pull = step * kappa * self.sigma2 * jnp.where(self.gamma == 1, 1, slope)
         return jnp.where(
             self.gamma < 1, target * size / (size + pull), soft_threshold(target, pull)
@@ -162,7 +162,7 @@ class AdaptiveLasso(GaussianNoise):
         return self.sigma2 * jnp.exp(-self.gamma * jnp.log(size))
 
     def phi(self, w: Array) -> Array:
-        return self._strength(w) * bridge(w * w, 1.0, self.eps)
+        return whiteout_phi(w, self._strength(w), 0.0, 1.0, self.eps)
 
     def unguarded(self) -> Self:
         return self.replace(eps=0.0)

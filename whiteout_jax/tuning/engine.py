@@ -72,17 +72,6 @@ def program_text(function: Callable[..., Any], *args: Any) -> str:
     return re.sub(r"^module @\S+", "", text)
 
 
-def traced_leaves(tree: Any) -> tuple[list[Any], Callable[[list[Any]], Any]]:
-    """The arrays of a tree, and the function that puts others among its static leaves."""
-    leaves, structure = jax.tree.flatten(tree)
-
-    def rebuild(arrays: list[Any]) -> Any:
-        source = iter(arrays)
-        return structure.unflatten(next(source) if hasattr(a, "dtype") else a for a in leaves)
-
-    return [leaf for leaf in leaves if hasattr(leaf, "dtype")], rebuild
-
-
 def named_arrays(tree: Any) -> Arrays:
     """Host arrays by path, in dtypes that NumPy and safetensors know."""
 

@@ -12,6 +12,7 @@ import optax
 from flax import nnx
 from jax import Array
 
+from whiteout_jax.nn.taps import traced_leaves
 from whiteout_jax.noise.sampling import derive
 from whiteout_jax.train import objectives
 from whiteout_jax.train.batches import Batch, Rows, Stream
@@ -102,7 +103,7 @@ class Training:
         return self._outlines[_structure(member.setting)]
 
     def describe(self, member: Member) -> str:
-        numbers, rebuild = engine.traced_leaves(member)
+        numbers, rebuild = traced_leaves(member)
 
         def sketch(numbers: Any, held_out: Rows) -> Any:
             member = rebuild(numbers)

@@ -9,6 +9,7 @@ import numpy as np
 from jax import Array
 
 from whiteout_jax.data import storage
+from whiteout_jax.nn.taps import traced_leaves
 from whiteout_jax.train.fit import require_count
 from whiteout_jax.train.loop import Member, Run
 from whiteout_jax.train.programs import Outline, as_key
@@ -36,7 +37,7 @@ class _Function:
         return out
 
     def _traceable(self, member: Member) -> tuple[Any, ...]:
-        numbers, rebuild = engines.traced_leaves(member)
+        numbers, rebuild = traced_leaves(member)
         return (
             (lambda leaves, *data: self._call(rebuild(leaves), None, *data)),
             numbers,
