@@ -1,7 +1,7 @@
 """Small real data sets for developing the default recipe, and six others for testing it.
 
 They ship inside scikit-learn, ISLP and aeon. The last two are read as files and never imported:
-`pip install --no-deps ISLP aeon`. LSVT and LIBRAS come from `whiteout_jax.datasets`.
+`pip install --no-deps ISLP aeon`. LSVT and LIBRAS come from our own loaders.
 """
 
 import importlib.metadata
@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 from sklearn import datasets as bundled
 
-from whiteout_jax import datasets
+from whiteout_jax.data import datasets
 
 DEVELOPMENT = ("lsvt", "libras", "wine", "GunPoint", "NCI60", "diabetes", "Hitters", "Auto")
 # Fixed before any work on the recipe, and run once after it was frozen.

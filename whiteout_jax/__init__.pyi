@@ -1,5 +1,10 @@
 from . import theory as theory
-from .data import datasets as datasets
+from .data.datasets import load_cifar10 as load_cifar10
+from .data.datasets import load_libras as load_libras
+from .data.datasets import load_lsvt as load_lsvt
+from .data.datasets import load_mnist as load_mnist
+from .data.tables import Format as Format
+from .data.tables import read_table as read_table
 from .nn.autoencoder import AutoEncoder as AutoEncoder
 from .nn.calibrate import calibrate as calibrate
 from .nn.calibrate import noise_report as noise_report
@@ -33,6 +38,12 @@ from .noise.literal import PerConnection as PerConnection
 from .noise.ops import Op as Op
 from .noise.whiteout import AdaptiveLasso as AdaptiveLasso
 from .noise.whiteout import Whiteout as Whiteout
+from .report.page import write_report as write_report
+from .study.compare import compare as compare
+from .study.model import load_model as load_model
+from .study.problem import Problem as Problem
+from .study.recipe import Recipe as Recipe
+from .study.tune import tune as tune
 from .train.constraints import max_norm as max_norm
 from .train.contrastive import ContrastiveDivergence as ContrastiveDivergence
 from .train.fit import fit as fit

@@ -19,7 +19,7 @@ from flax import nnx
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
 import whiteout_jax as wj
-from whiteout_jax.tuning import engine
+from whiteout_jax.tuning import job
 
 RNG = np.random.default_rng(0)
 X = RNG.normal(size=(64, 6)).astype("f")
@@ -43,7 +43,7 @@ def mlp(directory=None, epochs=60, **options):
 
 
 def long(directory=None):
-    engine.CHECKPOINT_SECONDS = 0.02
+    job.CHECKPOINT_SECONDS = 0.02
     print("ready", flush=True)
     return mlp(
         directory, int(os.environ.get("EPOCHS", 150_000)), chunk_size=3, search=None, curve_points=3

@@ -20,7 +20,7 @@ import whiteout_jax as wj
 from whiteout_jax.train.batches import make_rows
 from whiteout_jax.train.objectives import choose_objective
 from whiteout_jax.train.step import Learner
-from whiteout_jax.tuning import engine
+from whiteout_jax.tuning import job
 from whiteout_jax.tuning.store import Store
 from whiteout_jax.tuning.training import Training
 
@@ -96,7 +96,7 @@ def test_killed_sweeps_resume_to_the_same_result(tmp_path):
 
 
 def test_a_full_disk_loses_nothing_and_finished_work_is_not_repeated(tmp_path, monkeypatch):
-    monkeypatch.setattr(engine, "CHECKPOINT_SECONDS", 0)
+    monkeypatch.setattr(job, "CHECKPOINT_SECONDS", 0)
     connect = sqlite3.connect
 
     def cramped(*args, **options):

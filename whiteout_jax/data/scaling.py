@@ -15,15 +15,18 @@ class Scaler(NamedTuple):
     gain: np.ndarray
 
     @classmethod
-    def fit(cls, x: np.ndarray) -> "Scaler":
+    def fit(cls, x: np.ndarray, weight: np.ndarray | None = None) -> "Scaler":
         x = np.asarray(x, np.float64)
         present = ~np.isnan(x)
-        count = np.maximum(present.sum(0), 1)
-        centre = np.where(present, x, 0).sum(0) / count
-        spread = np.sqrt(np.where(present, (x - centre) ** 2, 0).sum(0) / count)
+        share = present * (1.0 if weight is None else weight.reshape(-1, *[1] * (x.ndim - 1)))
+        share /= np.maximum(share.sum(0), 1e-300)
+        # Measured from one of its own values, a constant column has a spread of exactly zero.
+        origin = np.nan_to_num(np.take_along_axis(x, present.argmax(0)[None], 0)[0])
+        centre = origin + (share * np.where(present, x - origin, 0)).sum(0)
+        spread = np.sqrt((share * np.where(present, x - centre, 0) ** 2).sum(0))
         varies = spread > 1e-13 * np.abs(centre)  # Not by rounding alone.
         return cls(centre, np.divide(1, spread, out=np.zeros_like(spread), where=varies))
 
     def __call__(self, x: np.ndarray) -> np.ndarray:
         scaled = (np.asarray(x, np.float64) - self.centre) * self.gain
-        return np.where(np.isnan(scaled), 0, scaled).astype(np.float32)
+        return np.where(np.isnan(scaled), 0, scaled)

@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Mapping
+from pathlib import Path
 
 import numpy as np
 import safetensors.numpy
@@ -37,3 +38,11 @@ def unpack(data: bytes, source: object) -> dict[str, np.ndarray]:
 def digest(*arrays: object) -> str:
     """Names the contents of arrays."""
     return _checksum({str(i): np.asarray(array) for i, array in enumerate(arrays)}).tobytes().hex()
+
+
+def write(path: Path, data: bytes) -> None:
+    """Replaces a file in one step, so that an interruption leaves the old one whole."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(f".{path.name}.partial")
+    partial.write_bytes(data)
+    partial.replace(path)

@@ -57,7 +57,7 @@ class Rows(NamedTuple):
         return Rows(x, y, np.pad(self.weight, (0, extra)), self.count)
 
 
-def as_arrays(values: Any, name: str) -> Any:
+def as_arrays(values: Any, name: str, missing: bool = False) -> Any:
     """Finite numeric arrays, from an array, a nested list, a data frame or a pytree of them."""
 
     def convert(leaf: Any) -> Any:
@@ -66,7 +66,8 @@ def as_arrays(values: Any, name: str) -> Any:
             raise ValueError(f"{name} must be numeric, not {array.dtype}. Encode text as integers.")
         if array.ndim == 0 or len(array) == 0:
             raise ValueError(f"{name} has no rows.")
-        if not (finite := array.__array_namespace__().isfinite(array)).all():
+        xp = array.__array_namespace__()
+        if not (finite := ~xp.isinf(array) if missing else xp.isfinite(array)).all():
             row = int(np.argwhere(~np.asarray(finite))[0, 0])
             raise ValueError(f"{name} holds NaN or infinity, first in row {row}. Fill or drop it.")
         return array
@@ -74,8 +75,12 @@ def as_arrays(values: Any, name: str) -> Any:
     return jax.tree.map(convert, values, is_leaf=lambda node: isinstance(node, list))
 
 
-def make_rows(x: Any, y: Any = None, sample_weight: Any = None) -> Rows:
-    x, y, weight = as_arrays(x, "x"), as_arrays(y, "y"), as_arrays(sample_weight, "sample_weight")
+def make_rows(x: Any, y: Any = None, sample_weight: Any = None, *, missing: bool = False) -> Rows:
+    x, y, weight = (
+        as_arrays(x, "x", missing),
+        as_arrays(y, "y"),
+        as_arrays(sample_weight, "sample_weight"),
+    )
     lengths = [len(leaf) for leaf in jax.tree.leaves((x, y, weight))]
     if len(set(lengths)) != 1:
         raise ValueError(f"x, y and any weights must have equally many rows, not {lengths}.")

@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
 from jax import Array
 
@@ -52,7 +53,9 @@ def check_targets(model: Any, objective: Objective, batch: Batch, *, weighted: b
     outputs = jax.eval_shape(lambda x: evaluation_copy(model)(x), batch.x)
     if objective.loss is losses.cross_entropy:
         losses.check_labels(outputs, batch.y)
-    if weighted and not jax.eval_shape(objective.loss, outputs, batch.y).shape:
+    rows = len(batch.weight)
+    targets = jax.tree.map(lambda a: np.empty((rows, *a.shape[1:]), a.dtype), batch.y)
+    if weighted and not jax.eval_shape(objective.loss, outputs, targets).shape:
         raise ValueError("With sample weights, the loss must give one value for each row.")
 
 

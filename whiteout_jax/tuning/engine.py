@@ -6,15 +6,12 @@ import dataclasses
 import functools
 import hashlib
 import importlib.metadata
-import re
 import threading
-import time
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax.experimental import multihost_utils
 
@@ -24,16 +21,21 @@ from whiteout_jax.train.loop import Member, Pace, Run
 from whiteout_jax.train.programs import Outline, Program
 from whiteout_jax.tuning import chunks
 from whiteout_jax.tuning.grids import Grid, Stack
+from whiteout_jax.tuning.job import Job
 from whiteout_jax.tuning.labelled import Outputs
 from whiteout_jax.tuning.store import Arrays, Store
-
-CHECKPOINT_SECONDS = 30.0
 
 
 class Trial(Protocol):
     """A fit in stages. `run` applies a function of one member to a whole chunk."""
 
-    stops: Sequence[int]
+    @property
+    def stops(self) -> Sequence[int]:
+        """The epochs at which the fits are measured."""
+
+    @property
+    def token(self) -> Any:
+        """None, or a value that is equal only for trials that compute the same."""
 
     def outline(self, member: Member) -> Outline: ...
     def describe(self, member: Member) -> str: ...
@@ -66,31 +68,9 @@ class Options:
     progress: bool | None = None
 
 
-def program_text(function: Callable[..., Any], *args: Any) -> str:
-    """What a function computes, in a form that does not depend on the devices at hand."""
-    text = jax.jit(function).trace(*args).lower(lowering_platforms=("cpu",)).as_text()
-    return re.sub(r"^module @\S+", "", text)
-
-
-def named_arrays(tree: Any) -> Arrays:
-    """Host arrays by path, in dtypes that NumPy and safetensors know."""
-
-    def to_host(leaf: Any) -> np.ndarray:
-        if jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key):
-            leaf = jax.random.key_data(leaf)
-        array = np.asarray(leaf)
-        return array.astype(np.float32) if array.dtype == jnp.bfloat16 else array
-
-    return {leaf_name(path): to_host(leaf) for path, leaf in jax.tree.leaves_with_path(tree)}
-
-
-def leaf_name(path: Any) -> str:
-    return jax.tree_util.keystr(path, simple=True, separator=".") or "value"
-
-
-def fill(template: Any, arrays: Arrays) -> Any:
-    """Undoes `named_arrays`."""
-    return jax.tree.map_with_path(lambda p, like: arrays[leaf_name(p)].astype(like.dtype), template)
+@functools.lru_cache(16)
+def _reusable_programs(token: Any, machine: Any) -> dict[Any, Program]:
+    return {}
 
 
 class Engine:
@@ -144,18 +124,21 @@ class Engine:
             yield
 
     def program(self, function: Any, number: int, shape: chunks.Shape, donate: bool) -> Program:
+        stack, hardware = self.grid.stacks[number], self.hardware
+        impl, token = jax.random.key_impl(self.replicas.keys), self.trial.token
+        layout = (stack.structure, tuple(stack.varies)) if token else number
+        machine = (hardware.devices, hardware.threads, impl, jax.enable_x64.value)
+        programs = _reusable_programs(token, machine) if token else self._programs
+        key = (function.__name__, layout, shape, donate, machine)
         with self.lock:
-            key = (function, number, shape, donate)
-            if key not in self._programs:
-                impl, stack = jax.random.key_impl(self.replicas.keys), self.grid.stacks[number]
-                lifted = chunks.lift(function, stack, impl, shape, self.hardware)
-                self._programs[key] = Program(
-                    lifted,
+            if key not in programs:
+                programs[key] = Program(
+                    chunks.lift(function, stack, impl, shape, hardware),
                     donate_first=donate,
-                    one_core=self.hardware.threads > 1,
-                    inspect=lambda built: self.hardware.admit(built),
+                    one_core=hardware.threads > 1,
+                    inspect=hardware.admit,
                 )
-            return self._programs[key]
+            return programs[key]
 
     def run(
         self, wanted: Any = True, stage: int = -1, *, keep: bool = False, widest: int | None = None
@@ -189,7 +172,7 @@ class Engine:
                 epochs[setting, replica] = epoch
         return epochs
 
-    def _run_stack(self, job: "Job", todo: np.ndarray, widest: int | None) -> None:
+    def _run_stack(self, job: Job, todo: np.ndarray, widest: int | None) -> None:
         number, stack = job.number, self.grid.stacks[job.number]
         if number not in self._capacities:
             usual = self.hardware.capacity(self.trial.outline(self.member(stack)))
@@ -200,7 +183,10 @@ class Engine:
         for kind in np.unique(self.replicas.kinds[todo.any(0)]):
             same = todo & (self.replicas.kinds == kind)
             known = self._shapes.setdefault((number, kind), [])
-            known.append(shape := self.hardware.plan(same.sum(0), capacity, known))
+            shape = self.hardware.plan(same.sum(0), capacity, known)
+            if self.trial.token and self.hardware.threads > 1:  # One program for any grid.
+                shape = chunks.Shape(1, capacity)
+            known.append(shape)
             for epoch in np.unique(epochs[same]).tolist():
                 packed = chunks.pack(same & (epochs == epoch), shape, len(self.hardware.devices))
                 tasks += [functools.partial(job.run_chunk, shape, epoch, *part) for part in packed]
@@ -255,80 +241,3 @@ class Engine:
                 at = places[:, 0] == measured
                 outputs = {name[1:]: array[at] for name, array in theirs.items()}
                 self.outputs.record(measured, places[at, 1:], outputs)
-
-
-class Job:
-    """Takes chunks of one stack of settings up to one stage."""
-
-    def __init__(self, engine: Engine, number: int, stage: int, keep: bool, bar: Any) -> None:
-        self.engine, self.number, self.stage, self.bar = engine, number, stage, bar
-        self.stack = engine.grid.stacks[number]
-        self.keep = keep or stage < len(engine.trial.stops) - 1
-        self.finished = np.zeros((len(self.stack.members), len(engine.key_data)), bool)
-
-    def _runner(self, shape: chunks.Shape, settings: np.ndarray, replicas: np.ndarray) -> Run:
-        engine = self.engine
-        varying, constant = jax.device_put((self.stack.varying(settings), self.stack.constant()))
-
-        @functools.cache
-        def data(part: str) -> Any:
-            loaded = {replica: engine.replicas.load(replica, part) for replica in set(replicas)}
-            stacked = jax.tree.map(lambda *rows: np.stack(rows), *map(loaded.get, replicas))
-            return engine.hardware.place((engine.key_data[replicas], stacked))
-
-        def run(
-            function: Any, state: Any, *args: Any, donate: bool = False, part: str = "train"
-        ) -> Any:
-            program = engine.program(function, self.number, shape, donate)
-            return program(state, varying, data(part), constant, *args)
-
-        return run
-
-    def run_chunk(
-        self, shape: chunks.Shape, epoch: int, settings: Any, replicas: Any, real: Any
-    ) -> None:
-        engine, trial, store = self.engine, self.engine.trial, self.engine.store
-        run = self._runner(shape, settings, replicas)
-        columns = np.broadcast_to(replicas[:, None], settings.shape)
-        slots = np.stack([self.stack.members[settings], columns], -1)
-        fits, stored_at, stored = slots[real], time.monotonic(), epoch > 0
-
-        def save(state: Any) -> None:
-            arrays = {name: array[real] for name, array in named_arrays(state).items()}
-            each = ({name: array[i] for name, array in arrays.items()} for i in range(len(fits)))
-            store.replace_states(epoch, zip(map(tuple, fits.tolist()), each, strict=True))
-
-        state = trial.start(run)
-        if epoch:
-            state, epoch = self._restore(state, slots, epoch)
-        pace = engine.paces.setdefault((self.number, shape), Pace())
-        for stage, stop in enumerate(trial.stops[: self.stage + 1]):
-            if stop < epoch:
-                continue
-            for first, epoch in pace.segments(epoch, stop):  # noqa: B020
-                state = jax.block_until_ready(trial.advance(run, state, replicas[0], first, epoch))
-                self.bar.update((epoch - first) * len(fits))
-                due = time.monotonic() - stored_at > CHECKPOINT_SECONDS
-                if store.directory and (due or engine.stopping.is_set()):
-                    save(state)
-                    stored_at, stored = time.monotonic(), True
-                if engine.stopping.is_set():
-                    return
-            if stage == self.stage and self.keep:
-                save(state)
-            if not engine.outputs.done[stage, *fits.T].all():
-                outputs = {name: a[real] for name, a in trial.measure(run, state).items()}
-                with engine.lock:
-                    engine.outputs.record(stage, fits, outputs)
-                store.add_results(stage, fits, outputs)
-        if stored and not self.keep:
-            store.replace_states(epoch, ((tuple(fit), None) for fit in fits.tolist()))
-        self.bar.update(0 if epoch else len(fits))
-        self.finished[settings[real], columns[real]] = True
-
-    def _restore(self, fresh: Any, slots: np.ndarray, epoch: int) -> tuple[Any, int]:
-        each = [self.engine.store.state(tuple(fit), epoch) for fit in slots.reshape(-1, 2).tolist()]
-        if any(state is None for state in each):  # Another host's file has moved on: start again.
-            return fresh, 0
-        arrays = jax.tree.map(lambda *a: np.stack(a).reshape(slots.shape[:2] + a[0].shape), *each)
-        return self.engine.hardware.place(fill(fresh, arrays)), epoch

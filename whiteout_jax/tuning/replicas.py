@@ -13,7 +13,6 @@ from whiteout_jax.train.fit import padded_length
 
 # Is fitted on a fold's training rows, and gives the transform for both of its parts.
 Preprocess = Callable[[Rows], Callable[[Rows], Rows]]
-_VECTOR_ROWS = 8
 
 
 class Fold(NamedTuple):
@@ -35,11 +34,11 @@ def standardized(train: Rows) -> Callable[[Rows], Rows]:
     if not isinstance(train.x, np.ndarray):
         raise ValueError("standardize needs x to be a single array, not a pytree or a stream.")
     scaler = Scaler.fit(train.x)
-    return lambda rows: rows._replace(x=scaler(rows.x))
+    return lambda rows: rows._replace(x=scaler(rows.x).astype(np.float32))
 
 
-def host_rows(*arrays: Any) -> Rows:
-    return jax.tree.map(np.asarray, make_rows(*arrays))
+def host_rows(*arrays: Any, missing: bool) -> Rows:
+    return jax.tree.map(np.asarray, make_rows(*arrays, missing=missing))
 
 
 def split_table(
@@ -75,14 +74,17 @@ def _level(sizes: Sequence[int], slack: float) -> list[int]:
     return [raised[size] for size in sizes]
 
 
-def common_lengths(folds: Sequence[Fold], batch_size: int | None) -> list[tuple[int, int]]:
+def common_lengths(
+    folds: Sequence[Fold], batch_size: int | None, multiple: int
+) -> list[tuple[int, int]]:
     """Lengths to pad the folds to, which keep each fold's number of steps."""
     sizes = [len(fold.train) for fold in folds]
-    levelled = [-(-size // _VECTOR_ROWS) * _VECTOR_ROWS for size in _level(sizes, 0.25)]
+    levelled = [-(-size // multiple) * multiple for size in _level(sizes, 0.25)]
     train = [
         padded_length(size, batch_size)
         if batch_size and batch_size < size
         else min(level, batch_size or level)
         for size, level in zip(sizes, levelled, strict=True)
     ]
-    return list(zip(train, _level([len(fold.validation) for fold in folds], 2), strict=True))
+    held_out = _level([-(-len(fold.validation) // multiple) * multiple for fold in folds], 2)
+    return list(zip(train, held_out, strict=True))

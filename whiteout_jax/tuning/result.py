@@ -15,8 +15,10 @@ from whiteout_jax.data.scaling import Scaler
 from whiteout_jax.train import objectives
 from whiteout_jax.train.loop import Member
 from whiteout_jax.tuning import engine as engines
+from whiteout_jax.tuning import trees
 from whiteout_jax.tuning.replicas import standardized
 from whiteout_jax.tuning.search import Criterion
+from whiteout_jax.tuning.store import Arrays
 from whiteout_jax.tuning.training import Training, initial_rngs
 from whiteout_jax.tuning.trials import map_trials
 
@@ -40,7 +42,7 @@ class Standardized(nnx.Module):
         self.model: Any = model
 
     def __call__(self, x: Array) -> Array:
-        return self.model((x - self.centre) * self.gain)
+        return self.model(jnp.where(jnp.isnan(x), 0, (x - self.centre) * self.gain))
 
 
 class SweepResult:
@@ -52,11 +54,12 @@ class SweepResult:
     Attributes:
         grid: The settings.
         metric: The name of the metric in `scores`.
+        maximize: Whether more of it is better.
     """
 
     def __init__(self, engine: engines.Engine, training: Training, criterion: Criterion) -> None:
         self._engine, self._training, self._criterion = engine, training, criterion
-        self.grid, self.metric = engine.grid, criterion.metric
+        self.grid, self.metric, self.maximize = engine.grid, criterion.metric, criterion.maximize
 
     def __repr__(self) -> str:
         return f"SweepResult of {self.grid}, best first:\n{self.table().head()}"
@@ -161,6 +164,16 @@ class SweepResult:
         rows = len(self._training.folds[replica].validation)
         return self._engine.outputs.arrays["predictions"][-1, :, replica, :rows]
 
+    def state(self, index: int, *, seed: int = 0, fold: int = 0, dataset: int = 0) -> Arrays:
+        """A kept fit's weights and optimizer state, as NumPy arrays by their paths."""
+        fit = (int(index), self._replica(seed, fold, dataset))
+        if (arrays := self._engine.store.state(fit, self._training.stops[-1])) is None:
+            raise ValueError(
+                "That model was not kept. Pass keep_models=True, and on several hosts a shared "
+                "directory; a search keeps only the settings that it finished."
+            )
+        return arrays
+
     def model(
         self, index: int | None = None, *, seed: int = 0, fold: int = 0, dataset: int = 0
     ) -> Any:
@@ -174,16 +187,11 @@ class SweepResult:
         """
         index = self.best_index if index is None else range(len(self.grid))[index]
         replica, training = self._replica(seed, fold, dataset), self._training
-        arrays = self._engine.store.state((index, replica), training.stops[-1])
-        if arrays is None:
-            raise ValueError(
-                "That model was not kept. Pass keep_models=True, and on several hosts a shared "
-                "directory; a search keeps only the settings that it finished."
-            )
+        arrays = self.state(index, seed=seed, fold=fold, dataset=dataset)
         learner = training.learner(
             Member(self.grid[index], self._engine.replicas.keys[replica], None)
         )
-        state = engines.fill(jax.eval_shape(learner.start), arrays)
+        state = trees.fill(jax.eval_shape(learner.start), arrays)
         model = learner.model_at(jax.device_put(state))
         if training.preprocess is standardized:
             model = Standardized(Scaler.fit(training.folds[replica].rows("train").x), model)

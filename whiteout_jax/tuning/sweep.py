@@ -76,7 +76,8 @@ def sweep(
         validation: `(x, y)` or `(x, y, weight)`, as the single fold.
         seeds: Fits for each setting and fold.
         stacked: Whether the data have a leading axis of data sets, each with its own folds.
-        standardize: Whether to centre and scale `x` by each fold's training rows.
+        standardize: Whether to centre and scale `x` by each fold's training rows, and to fill
+            NaN with their mean.
         select: The metric that picks the best: by default "accuracy" for classes, else "loss".
         maximize: Whether more of it is better. Required for a metric of your own.
         search: `Halving()` or `Alternating()`. By default every setting is trained to the end.
@@ -91,7 +92,7 @@ def sweep(
         raise ValueError("Pass either `validation`, or `folds` and `groups`.")
     grid, key = as_grid(grid), as_key(key)
     stream, sample = as_stream(x, y, math.inf), None
-    held_out = _tables(validation, stacked) if validation else None
+    held_out = _tables(validation, stacked, bool(standardize)) if validation else None
     if stream:
         if not held_out or stacked or standardize or sample_weight is not None:
             raise ValueError(
@@ -100,7 +101,7 @@ def sweep(
             )
         sample, tables = peek(stream)[1], held_out
     else:
-        tables = _tables((x, y, sample_weight), stacked)
+        tables = _tables((x, y, sample_weight), stacked, bool(standardize))
     objective = objectives.choose_objective(objective, loss, tables[0].y)
     classifies = getattr(objective, "loss", None) is losses.cross_entropy
     criterion = _criterion(select, maximize, classifies, metrics or {})
@@ -165,13 +166,14 @@ def _replica_keys(key: Array, places: np.ndarray) -> Array:
     return jax.vmap(lambda place: derive(derive(derive(key, place[0]), place[1]), place[2]))(places)
 
 
-def _tables(arrays: Sequence[Any], stacked: bool) -> list[Rows]:
+def _tables(arrays: Sequence[Any], stacked: bool, missing: bool) -> list[Rows]:
     if not stacked:
-        return [replicas.host_rows(*arrays)]
-    every = replicas.host_rows(*arrays[:2])
+        return [replicas.host_rows(*arrays, missing=missing)]
+    every = replicas.host_rows(*arrays[:2], missing=missing)
     given = (every.x, every.y, *(np.asarray(w) for w in arrays[2:] if w is not None))
     return [
-        replicas.host_rows(*jax.tree.map(lambda a, i=i: a[i], given)) for i in range(every.count)
+        replicas.host_rows(*jax.tree.map(lambda a, i=i: a[i], given), missing=missing)
+        for i in range(every.count)
     ]
 
 

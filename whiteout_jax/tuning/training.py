@@ -19,7 +19,7 @@ from whiteout_jax.train.batches import Batch, Rows, Stream
 from whiteout_jax.train.loop import Loop, Member, Run
 from whiteout_jax.train.programs import Outline
 from whiteout_jax.train.step import Learner, TrainState, all_finite
-from whiteout_jax.tuning import engine, replicas
+from whiteout_jax.tuning import replicas, trees
 from whiteout_jax.tuning.store import Arrays
 
 
@@ -44,6 +44,18 @@ class Training:
     trainable: Any = nnx.Param
     keep_predictions: bool = False
 
+    def __post_init__(self) -> None:
+        self._load = functools.lru_cache(16)(self._prepared_rows)  # Chunks come fold by fold.
+
+    @property
+    def token(self) -> Any:
+        """A builder with a `token` promises that this also fixes the optimizer and the loss.
+
+        Later sweeps with an equal one then skip tracing, and pad more to share their shapes.
+        """
+        token = getattr(self.build, "token", None)
+        return token and (token, self.batch_size, self.keep_predictions, self._most_held_out)
+
     def learner(self, member: Member) -> Learner:
         optimizer = self.optimizer
         if callable(optimizer) and not isinstance(optimizer, optax.GradientTransformation):
@@ -67,13 +79,16 @@ class Training:
                 objectives.check_targets(model, self.objective, sample, weighted=weighted)
             return self.objective(model, batch, key)
 
-        batch = self._sample(None if self.stream else self.folds[0].rows("train"))
+        batch = self._sample(self.load(0, "train"))
         for setting in settings:
             outline = Outline.of(jax.make_jaxpr(functools.partial(inspect, setting))(key, batch))
             convolves |= outline.convolves_on_cpu
             self._outlines[_structure(setting)] = outline
         if pads:
-            self.lengths = replicas.common_lengths(self.folds, self.batch_size)
+            self._load.cache_clear()
+            self.lengths = replicas.common_lengths(
+                self.folds, self.batch_size, 32 if hasattr(self.build, "token") else 8
+            )
         self._most_held_out = max(length for _, length in self.lengths)
         self.loop = Loop(
             self.learner,
@@ -91,6 +106,9 @@ class Training:
         return jax.tree.map(lambda a: a[: self.batch_size], rows.whole())
 
     def load(self, replica: int, part: str) -> Rows | None:
+        return self._load(replica, part)
+
+    def _prepared_rows(self, replica: int, part: str) -> Rows | None:
         fold, is_train = self.folds[replica], part == "train"
         if is_train and self.stream:
             return None
@@ -103,6 +121,8 @@ class Training:
         return self._outlines[_structure(member.setting)]
 
     def describe(self, member: Member) -> str:
+        if self.token:
+            return repr((self.token, jax.tree.structure(member.setting)))
         numbers, rebuild = traced_leaves(member)
 
         def sketch(numbers: Any, held_out: Rows) -> Any:
@@ -111,7 +131,7 @@ class Training:
             state, _ = learner.step(learner.start(), self._sample(member.data), member.key)
             return state, self._score(member._replace(data=held_out), state)
 
-        return engine.program_text(sketch, numbers, self.load(0, "validation"))
+        return trees.program_text(sketch, numbers, self.load(0, "validation"))
 
     def start(self, run: Run) -> TrainState:
         return run(self.loop.start, None)
@@ -120,7 +140,7 @@ class Training:
         return self.loop.advance(run, state, self.lengths[replica][0], first, last)[0]
 
     def measure(self, run: Run, state: Any) -> Arrays:
-        return engine.named_arrays(run(self._score, state, part="validation"))
+        return trees.named_arrays(run(self._score, state, part="validation"))
 
     def _score(self, member: Member, state: TrainState) -> dict[str, Array]:
         model, batch = self.learner(member).model_at(state), member.data.whole()

@@ -14,6 +14,7 @@ from whiteout_jax.train.fit import require_count
 from whiteout_jax.train.loop import Member, Run
 from whiteout_jax.train.programs import Outline, as_key
 from whiteout_jax.tuning import engine as engines
+from whiteout_jax.tuning import trees
 from whiteout_jax.tuning.grids import as_grid
 from whiteout_jax.tuning.store import Arrays
 
@@ -21,7 +22,7 @@ from whiteout_jax.tuning.store import Arrays
 class _Function:
     """A trial with a single stage and no state."""
 
-    stops = (0,)
+    stops, token = (0,), None
 
     def __init__(self, function: Callable[..., Any], data: Any) -> None:
         self._function = function
@@ -49,7 +50,7 @@ class _Function:
         return Outline.of(jax.make_jaxpr(function)(*args))
 
     def describe(self, member: Member) -> str:
-        return engines.program_text(*self._traceable(member))
+        return trees.program_text(*self._traceable(member))
 
     def start(self, run: Run) -> None:
         return None
@@ -58,7 +59,7 @@ class _Function:
         return None
 
     def measure(self, run: Run, state: None) -> Arrays:
-        return engines.named_arrays(run(self._call, None, *self._data))
+        return trees.named_arrays(run(self._call, None, *self._data))
 
 
 def map_trials(
@@ -112,7 +113,7 @@ def map_trials(
         function.outline(engine.member(engine.grid.stacks[0]))
 
     def labelled(path: Any, _: int) -> Any:
-        name = engines.leaf_name(path)
+        name = trees.leaf_name(path)
         return engine.outputs.label(engine.outputs.arrays[name][0], name)
 
     structure = function.out_structure

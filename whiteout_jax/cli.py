@@ -1,0 +1,192 @@
+"""The `whiteout` command. It imports only what the chosen subcommand needs."""
+
+import argparse
+import dataclasses
+import importlib.metadata
+import os
+import re
+import shlex
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+
+def _add_reading(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("reading the file").add_argument
+    add("--sheet", help="a workbook's sheet, by name or number")
+    add("--header", action=argparse.BooleanOptionalAction, help="whether a row names the columns")
+    add("--decimal", choices=[".", ","], metavar="MARK", help="the decimal mark: . or ,")
+    add("--skip-rows", type=int, metavar="N", help="rows to pass over at the top")
+    add("--encoding", help="of a text file, if not UTF-8")
+    add("--missing", action="append", metavar="WORD", help="a word for a missing value")
+
+
+def _add_learning(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--target", metavar="COLUMN", help="the column to predict")
+    add(
+        "--groups",
+        metavar="COLUMN",
+        help="rows that share a value, such as a subject, stay together",
+    )
+    add("--out", metavar="DIR", type=Path, help="for the results; the same command resumes from it")
+    add("--quiet", action="store_true", help="show no progress")
+    add = parser.add_argument_group("columns (each option may be repeated)").add_argument
+    columns: dict[str, Any] = {"action": "append", "metavar": "COLUMN"}
+    add("--ignore", **columns, help="leave it out")
+    add("--keep", **columns, help="learn from it although it looks like an identifier")
+    add("--categorical", **columns, help="its values are categories, exactly as written")
+    add = parser.add_argument_group("training").add_argument
+    add("--task", choices=["classification", "regression"], help="inferred by default")
+    add("--class-weight", choices=["balanced"], help="weigh each class equally")
+    add("--mode", choices=["additive", "multiplicative"], help="of the noise on the inputs")
+    for name, meaning in {
+        "hidden": "hidden units",
+        "epochs": "training epochs",
+        "folds": "folds for choosing a setting",
+        "variants": "settings at each strength of noise, up to 7",
+        "seed": "decides the folds, the initial weights and the noise",
+    }.items():
+        add(f"--{name}", type=int, metavar="N", help=meaning)
+    _add_reading(parser)
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser("whiteout", description="Whiteout noise for small tables.")
+    parser.add_argument(
+        "--version", action="version", version=importlib.metadata.version("whiteout_jax")
+    )
+    commands = parser.add_subparsers(dest="command", required=True)
+
+    def command(name: str, purpose: str, run: Any) -> argparse.ArgumentParser:
+        sub = commands.add_parser(name, help=purpose, description=purpose)
+        sub.set_defaults(run=run)
+        return sub
+
+    tune = command("tune", "find whiteout's best setting for a table, and save a model", _learn)
+    tune.add_argument("file", nargs="?", help="CSV, TSV, Excel or Parquet; by default, a sample")
+    _add_learning(tune)
+    compare = command("compare", "test whiteout against its rivals, and save the best", _learn)
+    compare.add_argument("file", help="CSV, TSV, Excel or Parquet")
+    compare.add_argument("--metric", help="what the verdict rests on; by default accuracy or rmse")
+    compare.add_argument("--outer-folds", type=int, metavar="N", help="5 by default")
+    compare.add_argument("--repeats", type=int, metavar="N", help="2 by default")
+    _add_learning(compare)
+    predict = command("predict", "write a saved model's predictions as CSV", _predict)
+    predict.add_argument("dir", help="the --out of tune or compare")
+    predict.add_argument("file", help="a table with the model's columns")
+    predict.add_argument("--probabilities", action="store_true", help="add one for each class")
+    _add_reading(predict)
+    return parser
+
+
+def _given(args: argparse.Namespace, names: Any) -> dict[str, Any]:
+    """The options that were given, among some names or a dataclass's fields."""
+    if dataclasses.is_dataclass(names):
+        names = [field.name for field in dataclasses.fields(names)]
+    return {name: value for name in names if (value := getattr(args, name, None)) is not None}
+
+
+def _problem(args: argparse.Namespace) -> Any:
+    from whiteout_jax.data.tables import Format, read_table
+    from whiteout_jax.study.problem import Problem
+
+    if args.file is None:
+        from sklearn.datasets import load_breast_cancer
+
+        print("No file given: using scikit-learn's Wisconsin breast cancer data.", file=sys.stderr)
+        sample = load_breast_cancer(as_frame=True)
+        frame = sample.data.assign(diagnosis=sample.target_names[sample.target])
+    elif args.target is None:
+        raise ValueError("Name the column to predict with --target COLUMN.")
+    else:
+        frame = read_table(args.file, Format(**_given(args, Format)), [args.target])
+    columns = _given(args, ["groups", "ignore", "keep", "categorical", "task"])
+    return Problem.from_table(frame, args.target or "diagnosis", **columns)
+
+
+def _cache_compilations() -> None:
+    import jax
+    import platformdirs
+
+    if jax.config.jax_compilation_cache_dir is None:
+        jax.config.update(
+            "jax_compilation_cache_dir", platformdirs.user_cache_dir("whiteout_jax") + "/xla"
+        )
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+
+
+def _learn(args: argparse.Namespace, argv: Sequence[str]) -> None:
+    problem = _problem(args)
+    print(*problem.notes, sep="\n", file=sys.stderr)
+    _cache_compilations()
+    from whiteout_jax.data import storage
+    from whiteout_jax.study.recipe import Recipe
+
+    if args.command == "tune":
+        from whiteout_jax.study.tune import tune as study
+
+        recipe = Recipe(**_given(args, Recipe))
+    else:
+        from whiteout_jax.study.compare import RECIPE
+        from whiteout_jax.study.compare import compare as study  # type: ignore[assignment]
+
+        recipe = dataclasses.replace(RECIPE, **_given(args, Recipe))
+    options = _given(args, ["metric", "outer_folds", "repeats"])
+    data = storage.digest(problem.x, problem.y, problem.weight, problem.units)
+    versions = {name: importlib.metadata.version(name) for name in ("whiteout_jax", "jax", "flax")}
+    config = {"recipe": dataclasses.asdict(recipe), **options, "data": data, "versions": versions}
+    name = f"{args.command}-{Path(args.file or 'sample').stem}-{storage.digest(repr(config))[:6]}"
+    out = args.out or Path(f"whiteout-{name}")
+    result: Any = study(
+        problem, recipe, **options, directory=out / "sweeps", progress=not args.quiet
+    )
+    from whiteout_jax.report.page import write_report
+
+    reading = {"header": args.header, "missing": args.missing or []}
+    config = {"command": shlex.join(["whiteout", *argv]), **config}
+    write_report(result, out, config=config, reading=reading)
+    if args.command == "tune":
+        print(result.leading().to_string(float_format="{:.3g}".format))
+        print(
+            "These are selection scores: they chose the winner, so they overstate future results."
+        )
+    else:
+        print(result.methods.to_string(float_format="{:.3f}".format), result.verdict, sep="\n\n")
+        print(f"The saved model is: {result.recommended}.")
+    print(f"Wrote report.html, result.json and the model to {out}")
+
+
+def _inert(cell: Any) -> Any:
+    """Keeps a spreadsheet from running a label as a formula."""
+    if isinstance(cell, str) and re.match(r"[=+\-@\t\r].", cell, re.DOTALL):
+        return cell if re.fullmatch(r"[+-][\d.]+(e[+-]?\d+)?", cell) else f"'{cell}"
+    return cell
+
+
+def _predict(args: argparse.Namespace, argv: Sequence[str]) -> None:
+    from whiteout_jax.data.tables import Format, read_table
+    from whiteout_jax.study.model import load_model
+
+    model = load_model(args.dir)
+    form = Format(**{**model.reading, **_given(args, Format)})
+    frame = read_table(args.file, form, list(model.features.columns))
+    predictions = model.predict(frame, probabilities=args.probabilities)
+    predictions.map(_inert).to_csv(sys.stdout, index=False, lineterminator="\n")
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    argv = sys.argv[1:] if argv is None else argv
+    args = _parser().parse_args(argv)
+    try:
+        args.run(args, argv)
+    except BrokenPipeError:  # As under `| head`.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    except (ValueError, OSError, RuntimeError, MemoryError, FloatingPointError) as error:
+        print(f"whiteout: error: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        print("\nwhiteout: interrupted. The same command carries on from here.", file=sys.stderr)
+        return 130
+    return 0

@@ -1,0 +1,87 @@
+"""From a table's columns to a matrix of numbers."""
+
+import dataclasses
+import difflib
+import re
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from whiteout_jax.data.tables import to_labels, to_numbers
+
+_IDENTIFIER = re.compile(
+    r"(?i:(.*[\W_])?(id|uuid|identifier)|id[\W_].*|index|name|row|unnamed: 0"
+    r"|(subject|patient|participant|person|donor|speaker|sample)([\W_]?(id|no|number|code|name))?)"
+    r"|.*[a-z](ID|Id)"
+)
+_MOST_CATEGORIES = 20  # Beyond this, text with few rows to each value is taken to identify them.
+
+
+def find_column(frame: pd.DataFrame, name: str) -> str:
+    """The column called `name`, in any letter case if that is not ambiguous."""
+    if name in frame.columns:
+        return name
+    alike = [column for column in frame.columns if column.casefold() == name.strip().casefold()]
+    if len(alike) == 1:
+        return alike[0]
+    near = difflib.get_close_matches(name, list(frame.columns), 3) or list(frame.columns[-5:])
+    raise ValueError(f"The table has no column {name!r}. It has {', '.join(map(repr, near))}, ...")
+
+
+def distinct_labels(labels: pd.Series, *, as_written: bool) -> list[str]:
+    values = sorted(labels.dropna().unique())
+    seen: dict[str, str] = {}
+    for value in () if as_written else values:
+        if (other := seen.setdefault(value.casefold(), value)) != value:
+            raise ValueError(
+                f"Column {labels.name!r} has both {other!r} and {value!r}. Spell them alike, or "
+                "pass --categorical COLUMN if they differ."
+            )
+    return values
+
+
+def is_identifier(name: str, numbers: np.ndarray | None, values: Any) -> bool:
+    """By its name, by being a row number, or by being text with a value for every few rows."""
+    count = values.nunique()
+    if numbers is None:
+        return bool(_IDENTIFIER.fullmatch(name)) or count > min(
+            max(_MOST_CATEGORIES, len(values) // 10), max(len(values) - 1, 9)
+        )
+    present = numbers[~np.isnan(numbers)]
+    if not len(present) or (present != present.round()).any():
+        return False
+    numbered = count >= max(10, 0.9 * len(numbers)) and np.ptp(present) + 1 == count
+    return numbered or bool(_IDENTIFIER.fullmatch(name))
+
+
+@dataclasses.dataclass(frozen=True)
+class Features:
+    """The columns that a model reads: for each, its categories, or None if it holds numbers."""
+
+    columns: dict[str, list[str] | None]
+
+    @property
+    def sources(self) -> np.ndarray:
+        """For each column of the matrix, the position of the table column that it comes from."""
+        widths = [1 if values is None else len(values) for values in self.columns.values()]
+        return np.repeat(np.arange(len(widths)), widths)
+
+    def encode(self, frame: pd.DataFrame) -> np.ndarray:
+        """Numbers as they are and categories one-hot, with NaN for what is missing or unseen."""
+        parts = []
+        for name, categories in self.columns.items():
+            column = frame[find_column(frame, name)]
+            if categories is None:
+                parts.append(np.reshape(to_numbers(column, required=True), (-1, 1)))
+            else:
+                parts.append(_one_hot(to_labels(column), categories))
+        return np.concatenate(parts, 1)
+
+
+def _one_hot(labels: pd.Series, categories: Sequence[str]) -> np.ndarray:
+    exact = {value: code for code, value in enumerate(categories)}
+    folded = {value.casefold(): code for value, code in exact.items()}
+    codes = [-1 if v is None else exact.get(v, folded.get(v.casefold(), -1)) for v in labels]
+    return np.vstack([np.eye(len(categories)), np.full(len(categories), np.nan)])[codes]

@@ -1,0 +1,243 @@
+"""Reads a table as people save it, or says what is wrong with it."""
+
+import dataclasses
+import io
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+import pandas as pd
+
+MOST_BYTES = 200 * 2**20
+_WORKBOOKS = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods")
+_DIALECT_SAMPLE = 10_000
+_MISSING = ("", "na", "n/a", "#n/a", "<na>", "nan", "null", "?")
+_MISSING_NUMBER = ("-", "--", ".", "none")  # In a text column these can be labels.
+_COMMA_DECIMAL = re.compile(r"[+-]?(\d*|\d{1,3}(\.\d{3})+),\d+([eE][+-]?\d+)?")
+_GROUPED = {mark: rf"[+-]?[1-9]\d{{0,2}}(\{mark}\d{{3}})+" for mark in ",."}
+_DRESSED_NUMBER = r"[^\w\s]{0,2}\s?\d[\d\s.,'’]*\s?[^\w\s]?"
+_SUMMARY = re.compile(r"(grand )?(totals?|sum|mean|average):?", re.IGNORECASE)
+
+
+@dataclasses.dataclass(frozen=True)
+class Format:
+    """How to read a file. What is None is inferred, where that is safe.
+
+    Attributes:
+        sheet: A workbook's sheet, by name or by number from 1.
+        header: Whether the first row names the columns. If not, they are "1", "2", and so on.
+        decimal: The decimal mark.
+        skip_rows: Rows to skip at the top.
+        encoding: Of a text file.
+        missing: More words that mean a missing value.
+    """
+
+    sheet: str | None = None
+    header: bool | None = None
+    decimal: Literal[".", ","] | None = None
+    skip_rows: int = 0
+    encoding: str = "utf-8-sig"
+    missing: Sequence[str] = ()
+
+
+def _text_rows(path: Path, form: Format) -> list[list[Any]]:
+    import clevercsv
+
+    try:
+        text = path.read_text(form.encoding)
+    except (UnicodeError, LookupError):
+        raise ValueError(
+            f"{path} is not {form.encoding.removesuffix('-sig')} text. Save it as UTF-8, or name "
+            "its encoding, as in --encoding cp1252 or --encoding utf-16."
+        ) from None
+    body = "".join(text.splitlines(True)[form.skip_rows :]) if form.skip_rows else text
+    sample = body[:_DIALECT_SAMPLE]
+    dialect = clevercsv.Detector().detect(sample, delimiters=[",", ";", "\t", "|"])
+    if dialect is None and body.strip():
+        raise ValueError(f"Cannot tell what separates the columns of {path}. Save it as CSV.")
+    separator = dialect.delimiter if dialect and dialect.delimiter else ","
+    rows = clevercsv.reader(io.StringIO(body), delimiter=separator, quotechar='"')
+    return [[]] * form.skip_rows + list(rows)
+
+
+def _sheet_rows(path: Path, form: Format) -> list[list[Any]]:
+    import python_calamine
+
+    try:
+        book = python_calamine.load_workbook(path)
+    except python_calamine.CalamineError as error:
+        raise ValueError(f"{path} is not a readable workbook: {error}") from None
+    sheets = {n: book.get_sheet_by_name(n).to_python(False) for n in book.sheet_names}
+    filled = [name for name, rows in sheets.items() if rows]
+    names = {str(i + 1): n for i, n in enumerate(sheets)} | {n.casefold(): n for n in sheets}
+    chosen = names.get(form.sheet.casefold()) if form.sheet else None
+    if chosen is None and (form.sheet or len(filled) > 1):
+        raise ValueError(f"{path} has the sheets {filled}. Choose one with --sheet.")
+    rows = sheets[chosen or filled[0]] if filled else []
+    return [[] if number < form.skip_rows else row for number, row in enumerate(rows)]
+
+
+def as_text(cell: Any) -> str:
+    """A cell as a label. A whole number reads the same from a workbook and from text."""
+    whole = isinstance(cell, float | np.floating) and float(cell).is_integer()
+    return str(int(cell)) if whole else str(cell).strip()
+
+
+def _is_number(cell: str) -> bool:
+    return bool(re.fullmatch(r"[+-]?[\d.,]*\d[\d.,]*([eE][+-]?\d+)?", cell))
+
+
+def _frame(
+    path: Path, rows: list[list[Any]], form: Format, expected: Sequence[str]
+) -> pd.DataFrame:
+    """Cells under their column names, indexed by their row numbers in the file."""
+    cells = ([c.strip() if isinstance(c, str) else c for c in row] for row in rows)
+    kept = {n: row for n, row in enumerate(cells, 1) if row.count("") < len(row)}
+    filled = {n: len(row) - row.count("") for n, row in kept.items()}
+    usual = int(np.median(list(filled.values()) or [0]))
+    for number in list(kept)[:-1]:  # A title has a cell or two, in a table of many.
+        is_title = filled[number] <= max(1, usual // 4) < usual - (len(kept[number]) == 2)
+        if not is_title or _is_number(as_text(kept[number][0])):
+            break
+        del kept[number]
+    if not kept:
+        raise ValueError(f"{path} is empty.")
+    (top, first), last = next(iter(kept.items())), max(kept)
+    for number, row in kept.items():
+        shorter, longer = sorted((row, first), key=len)
+        if len(row) < len(first) - (first[-1] == "") or any(longer[len(shorter) :]):
+            raise ValueError(
+                f"{path}: row {number} has {len(row)} cells, but row {top} has {len(first)}. Mend "
+                "that row, or pass over a title with --skip-rows."
+            )
+    opening = kept[last][0]
+    if _SUMMARY.fullmatch(as_text(opening)) and [r[0] for r in kept.values()].count(opening) == 1:
+        raise ValueError(f"{path}: row {last} is a summary ({opening!r}). Delete it.")
+    frame = pd.DataFrame(list(kept.values()), list(kept), dtype=object).fillna("")
+    frame = frame.loc[:, (frame.to_numpy() != "").any(0)]
+    if form.header is False:
+        return frame.set_axis([str(column + 1) for column in frame.columns], axis=1)  # type: ignore[operator]
+    names = [as_text(cell) for cell in frame.iloc[0]]
+    words = {name.casefold() for name in names if not _is_number(name)}
+    named = words & {name.casefold() for name in expected}
+    if form.header is None and not named and 2 * sum(map(_is_number, names)) >= len(names):
+        raise ValueError(
+            f"{path}: row {top} is mostly numbers. Pass --no-header if it is data (the columns are "
+            f"then 1 to {len(names)}), or --header if it names the columns."
+        )
+    names[0] = names[0] or "index"  # As pandas and R leave it.
+    if "" in names:
+        raise ValueError(
+            f"{path}: column {names.index('') + 1} has no name in row {top}. Name it, or pass over "
+            "a title with --skip-rows."
+        )
+    if len(frame) == 1:
+        raise ValueError(f"{path} has a header and no rows.")
+    return frame.iloc[1:].set_axis(names, axis=1)
+
+
+def _decimal_mark(frame: pd.DataFrame) -> str:
+    cells = [cell for cell in frame.to_numpy().ravel() if isinstance(cell, str) and "," in cell]
+    commas = [cell for cell in cells if _COMMA_DECIMAL.fullmatch(cell)]
+    if not commas:
+        return "."
+    texts = (cell for cell in frame.to_numpy().ravel() if isinstance(cell, str) and "." in cell)
+    pointed = next((cell for cell in texts if "," not in cell and _is_number(cell)), None)
+    if pointed or all(re.fullmatch(_GROUPED[","], cell) for cell in commas):
+        raise ValueError(
+            f"The comma in {commas[0]!r} may mark decimals or thousands"
+            + (f", as the table also holds {pointed!r}" if pointed else "")
+            + ". Say which with --decimal , or --decimal ."
+        )
+    return ","
+
+
+def read_table(
+    path: str | Path, form: Format | None = None, expected: Sequence[str] = ()
+) -> pd.DataFrame:
+    """Reads CSV, TSV, a workbook or Parquet. `to_numbers` and `to_labels` then type the columns.
+
+    Args:
+        path: The file.
+        form: What is known of its format.
+        expected: Names that, if found in the first row, show that it is a header.
+    """
+    path, form = Path(path), form or Format()
+    if not path.is_file():
+        raise FileNotFoundError(f"There is no file {path}.")
+    if (size := path.stat().st_size) > MOST_BYTES:
+        raise ValueError(f"{path} has {size >> 20} MiB, and the limit is {MOST_BYTES >> 20} MiB.")
+    suffix = path.suffix.lower()
+    if suffix in (".parquet", ".pq"):
+        frame = pd.read_parquet(path).rename(columns=as_text)
+        frame.index = pd.RangeIndex(1, len(frame) + 1)
+    else:
+        rows = (_sheet_rows if suffix in _WORKBOOKS else _text_rows)(path, form)
+        frame = _frame(path, rows, form, expected)
+    if (twice := frame.columns[frame.columns.duplicated()]).size:
+        raise ValueError(f"{path} has two columns named {twice[0]!r}. Rename one.")
+    frame.attrs = {"decimal": form.decimal or _decimal_mark(frame), "missing": tuple(form.missing)}
+    return frame
+
+
+def to_labels(column: pd.Series) -> pd.Series:
+    """The cells as text, with None where they are missing."""
+    absent = {*_MISSING, *(word.casefold() for word in column.attrs.get("missing", ()))}
+    texts = (as_text(cell) for cell in column.astype(object).where(column.notna(), ""))
+    labels = [None if text.casefold() in absent else text for text in texts]
+    return pd.Series(labels, column.index, object, column.name)
+
+
+def to_numbers(column: pd.Series, *, required: bool = False) -> np.ndarray | None:
+    """The cells as floats with NaN where they are missing, or None for a column of text."""
+    mark, plain = column.attrs.get("decimal", "."), not column.attrs.get("missing")
+    values = None
+    if plain and (mark == "." or column.dtype != object) and column.dtype.kind in "fiubO":
+        try:
+            cells = column.to_numpy(na_value=np.nan)
+            if cells.dtype != object or "_" not in "".join(map(str, cells)):  # float("1_2") is 12.
+                values = cells.astype(float)
+        except (TypeError, ValueError):
+            pass
+    if isinstance(column.dtype, pd.CategoricalDtype) and not required:
+        return None
+    if values is None and (values := _parse(column, mark, required)) is None:
+        return None
+    if np.isinf(values).any():
+        row = column.index[np.isinf(values).argmax()]
+        raise ValueError(f"Column {column.name!r} is infinity in row {row}. Mend or blank it.")
+    return values
+
+
+def _parse(column: pd.Series, mark: str, required: bool) -> np.ndarray | None:
+    other = "." if mark == "," else ","
+    thousands = re.compile(rf"{_GROUPED[other]}(\{mark}\d+)?")
+
+    def parse(cell: Any, text: str | None) -> float | None:
+        if text is None or text.casefold() in _MISSING_NUMBER:
+            return np.nan
+        if isinstance(cell, int | float):
+            return float(cell)
+        text = text.replace("−", "-")
+        text = text.replace(other, "") if thousands.fullmatch(text) else text
+        try:
+            return None if other in text or "_" in text else float(text.replace(mark, "."))
+        except ValueError:
+            return None
+
+    labels = to_labels(column)
+    parsed = list(map(parse, column, labels))
+    strays = labels[[value is None for value in parsed]]
+    if strays.empty:
+        return np.array(parsed, float)
+    numbers = sum(value is not None and not np.isnan(value) for value in parsed)
+    dressed = strays.str.fullmatch(_DRESSED_NUMBER).sum()
+    if required or 2 * (numbers + dressed) > numbers + len(strays):
+        raise ValueError(
+            f"Column {column.name!r} holds numbers, but row {strays.index[0]} has "
+            f"{strays.iloc[0]!r}. Mend it, or pass --missing WORD"
+            + ("." if required else ", --categorical COLUMN or --ignore COLUMN.")
+        )
+    return None

@@ -1,0 +1,154 @@
+"""scikit-learn estimators, over the same code as `whiteout tune`.
+
+They standardise their inputs, and take missing values and data frames with text columns.
+"""
+
+import dataclasses
+from typing import Any, ClassVar, Literal, Self
+
+import numpy as np
+import pandas as pd
+from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin
+from sklearn.utils import check_random_state, column_or_1d
+from sklearn.utils.multiclass import check_classification_targets
+from sklearn.utils.validation import check_array, check_is_fitted, validate_data
+
+from whiteout_jax.noise.base import Mode
+from whiteout_jax.study.model import TableModel
+from whiteout_jax.study.networks import select_networks
+from whiteout_jax.study.problem import Problem, Task, choose_features
+from whiteout_jax.study.recipe import Recipe, whiteout_candidate
+from whiteout_jax.study.tune import tune
+
+_NUMBERS: dict[str, Any] = {"dtype": float, "ensure_all_finite": "allow-nan"}
+
+
+@dataclasses.dataclass(repr=False, eq=False, kw_only=True)
+class _Whiteout(BaseEstimator):
+    hidden: int = Recipe.hidden
+    epochs: int = Recipe.epochs
+    learning_rate: float = Recipe.learning_rate
+    mode: Mode = Recipe.mode
+    keep: tuple[str, ...] = ()
+    random_state: Any = 0
+    _task: ClassVar[Task]
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.allow_nan = True
+        return tags
+
+    def _learn(self, problem: Problem, recipe: Recipe) -> TableModel:
+        raise NotImplementedError
+
+    def fit(self, X: Any, y: Any, sample_weight: Any = None, groups: Any = None) -> Self:
+        """Fits the model. Rows that share a label in `groups` stay together in its folds."""
+        features, notes = None, []
+        if isinstance(X, pd.DataFrame):
+            validate_data(self, X, y, skip_check_array=True)
+            features, notes = choose_features(X := X.rename(columns=str), groups, self.keep)
+            x, y = features.encode(X), check_array(y, ensure_2d=False, dtype=None, input_name="y")
+            y = column_or_1d(y, warn=True)
+        else:
+            x, y = validate_data(self, X, y, y_numeric=self._task == "regression", **_NUMBERS)
+        if self._task == "classification":
+            check_classification_targets(y)
+            self.classes_ = np.unique(y)
+        problem = Problem.from_arrays(
+            x,
+            y,
+            task=self._task,
+            groups=groups,
+            sample_weight=sample_weight,
+            features=features,
+            notes=notes,
+        )
+        names = {field.name for field in dataclasses.fields(Recipe)}
+        given = {name: value for name, value in self.get_params().items() if name in names}
+        seed = self.random_state
+        seed = seed if isinstance(seed, int) else check_random_state(seed).randint(2**30)
+        self.model_, self.notes_ = self._learn(problem, Recipe(**given, seed=seed)), problem.notes
+        self._columns = None if features is None else list(X.columns)
+        importance = self.model_.importance(problem.x)
+        self.feature_importances_ = importance.reindex(self._columns, fill_value=0).to_numpy()
+        return self
+
+    def _answers(self, X: Any) -> np.ndarray:
+        check_is_fitted(self)
+        if self._columns is None:
+            return self.model_.answers(validate_data(self, X, reset=False, **_NUMBERS))
+        validate_data(self, X, reset=False, skip_check_array=True)
+        frame = pd.DataFrame(X).set_axis(self._columns, axis=1)
+        return self.model_.answers(self.model_.features.encode(frame))
+
+
+@dataclasses.dataclass(repr=False, eq=False, kw_only=True)
+class _Fixed(_Whiteout):
+    sigma2: float = 0.01
+    lam: float = 0.05
+    gamma: float = 1.0
+    hidden_lam: float = 1.0
+
+    def _learn(self, problem: Problem, recipe: Recipe) -> TableModel:
+        setting = whiteout_candidate(self.sigma2, self.lam, self.gamma, self.mode, self.hidden_lam)
+        return select_networks(
+            problem, setting, [np.arange(len(problem.y))], recipe, progress=False
+        )[0].model
+
+
+@dataclasses.dataclass(repr=False, eq=False, kw_only=True)
+class _Tuned(_Whiteout):
+    folds: int = Recipe.folds
+    variants: int = Recipe.variants
+
+    def _learn(self, problem: Problem, recipe: Recipe) -> TableModel:
+        self.result_ = tune(problem, recipe, progress=False)
+        self.best_params_ = self.result_.best
+        return self.result_.model
+
+
+class _Classifier(ClassifierMixin, _Whiteout):
+    _task = "classification"
+
+    def predict_proba(self, X: Any) -> np.ndarray:
+        return self._answers(X)
+
+    def predict(self, X: Any) -> np.ndarray:
+        best = self._answers(X).argmax(1)
+        return self.classes_[best]
+
+
+class _Regressor(RegressorMixin, _Whiteout):
+    _task = "regression"
+
+    def predict(self, X: Any) -> np.ndarray:
+        return self._answers(X)
+
+
+@dataclasses.dataclass(repr=False, eq=False, kw_only=True)
+class WhiteoutClassifier(_Classifier, _Fixed):
+    """A network with one setting of whiteout.
+
+    `sigma2`, `lam`, `gamma` and `mode` set the noise on the inputs, and `hidden_lam` the
+    multiplicative noise on the hidden units. `keep` names columns to learn from although they look
+    like identifiers. The other parameters are those of `Recipe`.
+    """
+
+    class_weight: Literal["balanced"] | None = None
+
+
+@dataclasses.dataclass(repr=False, eq=False, kw_only=True)
+class WhiteoutRegressor(_Regressor, _Fixed):
+    """Like `WhiteoutClassifier`, for a quantity."""
+
+
+@dataclasses.dataclass(repr=False, eq=False, kw_only=True)
+class WhiteoutClassifierCV(_Classifier, _Tuned):
+    """Chooses its own settings by cross-validation. See `best_params_` and `result_`."""
+
+    class_weight: Literal["balanced"] | None = None
+
+
+@dataclasses.dataclass(repr=False, eq=False, kw_only=True)
+class WhiteoutRegressorCV(_Regressor, _Tuned):
+    """Like `WhiteoutClassifierCV`, for a quantity."""

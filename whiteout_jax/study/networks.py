@@ -1,0 +1,270 @@
+"""Chooses and refits a network method's settings, within each of several training sets at once."""
+
+import dataclasses
+import functools
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from whiteout_jax.data.folds import Split
+from whiteout_jax.study.model import Layers, Preparation, TableModel, softmax
+from whiteout_jax.study.problem import Problem
+from whiteout_jax.study.recipe import CORE, STRENGTHS, Candidate, Method, Recipe
+from whiteout_jax.train.batches import Rows
+from whiteout_jax.tuning.engine import Engine
+from whiteout_jax.tuning.grids import Grid
+from whiteout_jax.tuning.search import Criterion
+from whiteout_jax.tuning.sweep import sweep
+
+_CHUNK_WIDTH = 4
+_TEMPERATURES = np.geomspace(0.5, 8, 17)
+
+
+def balanced(y: np.ndarray, weight: np.ndarray, recipe: Recipe) -> np.ndarray:
+    """The rows' weights, with the recipe's class weights in them."""
+    if recipe.class_weight is None or y.dtype.kind == "f":
+        return weight
+    return weight / np.bincount(y, weight)[y]
+
+
+class HeldOut:
+    """The validation rows of some folds, end to end, and how well outputs for them score."""
+
+    def __init__(self, problem: Problem, folds: Sequence[Split], recipe: Recipe) -> None:
+        self.problem, self.folds = problem, folds
+        rows = np.concatenate([held for _, held in folds])
+        self.y = problem.y[rows]
+        self.weight = balanced(self.y, problem.weight[rows], recipe)
+
+    def answers(self, outputs: Sequence[np.ndarray]) -> np.ndarray:
+        """From each fold's ... x rows x outputs to probabilities or quantities for all rows."""
+        if self.problem.classes:
+            return softmax(np.concatenate(outputs, -2).astype(float))
+        y, weight = self.problem.y, self.problem.weight
+        scales = (Preparation.fit(y[t, None], y[t], weight[t]) for t, _ in self.folds)
+        return np.concatenate(
+            [p.answers(o, False) for p, o in zip(scales, outputs, strict=True)], -1
+        )
+
+    def error(self, answers: np.ndarray) -> np.ndarray:
+        """The Brier score or the squared error. One wild row cannot decide it, unlike log loss."""
+        if not self.problem.classes:
+            return np.average((answers - self.y) ** 2, -1, self.weight)
+        misses = answers - np.eye(answers.shape[-1])[self.y]
+        return np.average((misses**2).sum(-1), -1, self.weight)
+
+    def accuracy(self, answers: np.ndarray) -> np.ndarray:
+        return np.average(answers.argmax(-1) == self.y, -1, self.weight)
+
+    def temperature(self, outputs: Sequence[np.ndarray]) -> float:
+        """What to divide the members' logits by, so that their average has the best log loss."""
+        if not self.problem.classes:
+            return 1.0
+        means = (self.answers([o / t for o in outputs]).mean(0) for t in _TEMPERATURES)
+        logs = [np.log(mean[np.arange(len(self.y)), self.y] + 1e-12) for mean in means]
+        return float(_TEMPERATURES[np.argmax(np.array(logs) @ self.weight)])
+
+
+@dataclasses.dataclass(frozen=True)
+class Selected:
+    """A method's outcome on one training set.
+
+    Attributes:
+        model: The leading settings, refitted on all its rows and averaged.
+        table: The settings that were tried, best first, with their "error" and any "accuracy".
+        curves: For a single training set: each such setting's error as training goes on.
+        fold_models: For a single training set: the best setting's model from each fold.
+    """
+
+    model: TableModel
+    table: pd.DataFrame
+    curves: pd.DataFrame | None = None
+    fold_models: Sequence[TableModel] = ()
+
+
+def _candidates(method: Method | Candidate, recipe: Recipe, inputs: int) -> pd.DataFrame:
+    if isinstance(method, Candidate):
+        return pd.DataFrame([{"level": CORE[0], "candidate": method}])
+    return pd.DataFrame(
+        {"level": level, "candidate": method(strength, variant, recipe, inputs)}
+        for level, strength in enumerate(STRENGTHS)
+        for variant in range(recipe.variants)
+    )
+
+
+class _Selection:
+    """A search over the folds [inner folds..., refits...] of each training set in turn."""
+
+    def __init__(
+        self, held: list[HeldOut], levels: np.ndarray, recipe: Recipe, detailed: bool
+    ) -> None:
+        self.held, self.levels, self.recipe, self.detailed = held, levels, recipe, detailed
+        ends = np.cumsum([len(h.folds) + recipe.refits for h in held])
+        self.refits = [range(end - recipe.refits, end) for end in ends]
+        self.inner = [
+            range(r.start - len(h.folds), r.start) for r, h in zip(self.refits, held, strict=True)
+        ]
+        self.leaders: list[np.ndarray] = []
+        self.tried = np.tile(np.isin(levels, [*CORE, -1]), (len(held), 1))
+
+    def stops(self, epochs: int) -> list[int]:
+        return []
+
+    def outputs(self, number: int, stage: int = -1) -> list[np.ndarray]:
+        predictions = self._engine.outputs.arrays["predictions"][stage]
+        folds = zip(self.inner[number], self.held[number].folds, strict=True)
+        return [predictions[:, fold, : len(rows)] for fold, (_, rows) in folds]
+
+    def ranking(self, number: int) -> np.ndarray:
+        """The settings that were tried and did not diverge, best first."""
+        held = self.held[number]
+        errors = np.where(
+            self.tried[number], held.error(held.answers(self.outputs(number))), np.nan
+        )
+        if not np.isfinite(errors).any():
+            raise FloatingPointError("Every fit diverged. Lower the learning rate.")
+        return np.argsort(errors, kind="stable")[: np.isfinite(errors).sum()]
+
+    def _mask(self, settings: Sequence[Any], folds: Sequence[range]) -> np.ndarray:
+        mask = np.zeros(self._engine.outputs.done.shape[1:], bool)
+        for chosen, among in zip(settings, folds, strict=True):
+            mask[chosen, among.start : among.stop] = True
+        return mask
+
+    def run(self, engine: Engine, criterion: Criterion, keep: bool) -> None:
+        self._engine, before = engine, None
+        while before is None or (before != self.tried).any():
+            before = self.tried.copy()
+            engine.run(self._mask(list(self.tried), self.inner))
+            rankings = [self.ranking(number) for number in range(len(self.held))]
+            for tried, ranking in zip(self.tried, rankings, strict=True):
+                best = self.levels[ranking[self.levels[ranking] >= 0][:1]]
+                tried |= np.isin(self.levels, [best - 1, best + 1])  # New only past an edge.
+        self.leaders = [ranking[: self.recipe.leaders] for ranking in rankings]
+        wanted = self._mask(self.leaders, self.refits)
+        if self.detailed:
+            wanted |= self._mask([leaders[:1] for leaders in self.leaders], self.inner)
+        engine.run(wanted, keep=True)
+
+
+def _preprocess(recipe: Recipe, width: int, train: Rows) -> Any:
+    preparation = Preparation.fit(train.x, train.y, train.weight.astype(float))
+
+    def transform(rows: Rows) -> Rows:
+        x = np.pad(preparation.inputs(rows.x), [(0, 0), (0, width - rows.x.shape[1])])
+        weight = balanced(rows.y, rows.weight, recipe)
+        weight = (weight / weight.mean()).astype(np.float32)
+        return Rows(x.astype(np.float32), preparation.targets(rows.y), weight, rows.count)
+
+    return transform
+
+
+def select_networks(
+    problem: Problem,
+    method: Method | Candidate,
+    trainings: Sequence[np.ndarray],
+    recipe: Recipe,
+    *,
+    baseline: Candidate | None = None,
+    directory: Path | None = None,
+    progress: bool | None = None,
+) -> list[Selected]:
+    """Cross-validates a method within each set of training rows, and refits its leaders there.
+
+    Args:
+        problem: The data.
+        method: A family of settings, or a single one.
+        trainings: The sets of rows. No other row affects the outcome on a set.
+        recipe: The network and the size of the search.
+        baseline: One more setting to try. With it come learning curves and the folds' models.
+        directory: Where the sweep is stored, to resume from.
+        progress: Whether to show a bar.
+    """
+    rows, inputs = problem.x.shape
+    table = _candidates(method, recipe, inputs)
+    if baseline is not None:
+        table.loc[len(table)] = [-1, baseline]
+    held = [
+        HeldOut(problem, problem.split(training, recipe.folds, recipe.seed + number), recipe)
+        for number, training in enumerate(trainings)
+    ]
+    network = recipe.network(
+        max(map(len, trainings)), inputs, problem.classes and len(problem.classes)
+    )  # type: ignore[arg-type]
+    selection = _Selection(held, table.level.to_numpy(), recipe, baseline is not None)
+    # A refit has no rows left to validate on, so it is given a spare copy of the first.
+    x, y, weight = (np.concatenate([a, a[:1]]) for a in (problem.x, problem.y, problem.weight))
+    folds = [
+        split
+        for inner, training in zip(held, trainings, strict=True)
+        for split in (*inner.folds, *[(training, np.array([rows]))] * recipe.refits)
+    ]
+    settings = [
+        {"noise": c.noise, "decay": c.decay, "inputs": float(inputs)} for c in table.candidate
+    ]
+    result = sweep(
+        network,
+        Grid(settings, {"setting": list(range(len(settings)))}),
+        x,
+        y,
+        sample_weight=weight,
+        loss="cross_entropy" if problem.classes else "squared_error",
+        folds=folds,
+        standardize=functools.partial(_preprocess, recipe, network.sizes[0]),
+        optimizer=network.optimizer,
+        epochs=network.epochs,
+        batch_size=network.batch_size,
+        search=selection,
+        curve_points=1 if baseline is None else 6,
+        keep_predictions=True,
+        chunk_size=min(_CHUNK_WIDTH, len(settings)),
+        key=recipe.seed,
+        directory=directory,
+        progress=progress,
+    )
+
+    def model(chosen: Sequence[int], among: Sequence[int], temperature: float) -> TableModel:
+        train = folds[among[0]][0]
+        preparation = Preparation.fit(x[train], y[train], weight[train])
+        states = (result.state(index, fold=fold) for index in chosen for fold in among)
+        members = [_layers(state, inputs, temperature) for state in states]
+        if not all(np.isfinite(w).all() for layers in members for w, _ in layers):
+            raise FloatingPointError("The refit diverged. Lower the learning rate.")
+        return TableModel(
+            problem.features, problem.classes, preparation, members, network.activation
+        )
+
+    def outcome(number: int) -> Selected:
+        inner, leaders, order = held[number], selection.leaders[number], selection.ranking(number)
+        outputs = selection.outputs(number)
+        scores = pd.DataFrame([c.label for c in table.candidate])
+        scores["error"] = inner.error(answers := inner.answers(outputs))
+        if problem.classes:
+            scores["accuracy"] = inner.accuracy(answers)
+        temperature = inner.temperature([part[leaders] for part in outputs])
+        selected = Selected(
+            model(list(leaders), selection.refits[number], temperature), scores.loc[order]
+        )
+        if baseline is None:
+            return selected
+        epochs = result.curves.epoch.values
+        errors = [
+            inner.error(inner.answers(selection.outputs(number, s))) for s in range(len(epochs))
+        ]
+        return dataclasses.replace(
+            selected,
+            curves=pd.DataFrame(errors, epochs)[order],
+            fold_models=[model(list(leaders[:1]), [fold], 1.0) for fold in selection.inner[number]],
+        )
+
+    return [outcome(number) for number in range(len(trainings))]
+
+
+def _layers(state: dict[str, np.ndarray], inputs: int, temperature: float) -> Layers:
+    first, last = (
+        [state[f"params.layers.{k}.{name}.value"] for name in ("weight", "bias")] for k in range(2)
+    )
+    return [(first[0][:, :inputs], first[1]), (last[0] / temperature, last[1] / temperature)]
