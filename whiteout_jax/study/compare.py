@@ -13,7 +13,7 @@ from whiteout_jax.study import recipe as recipes
 from whiteout_jax.study import verdict
 from whiteout_jax.study.linear import estimator_answers, select_linear
 from whiteout_jax.study.model import TableModel
-from whiteout_jax.study.networks import Selected, select_networks
+from whiteout_jax.study.networks import Selected, select_blends
 from whiteout_jax.study.problem import Problem
 from whiteout_jax.study.recipe import Recipe
 from whiteout_jax.study.tune import TuneResult, tune
@@ -77,7 +77,7 @@ def _select(
     if method == "linear":
         return [select_linear(problem, rows, recipe, n) for n, rows in enumerate(trainings)]
     chosen = recipes.METHODS[method] if isinstance(method, str) else recipes.from_noise(method)
-    return select_networks(problem, chosen, trainings, recipe, **options)
+    return select_blends(problem, chosen, trainings, recipe, **options)
 
 
 def assess(

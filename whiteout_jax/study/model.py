@@ -1,6 +1,7 @@
 """A trained model for tables. It predicts with NumPy alone, and is stored in one checked file."""
 
 import dataclasses
+import itertools
 import json
 from collections.abc import Callable
 from pathlib import Path
@@ -83,16 +84,36 @@ class TableModel:
     members: list[Layers]
     activation: str = "relu"
     reading: dict[str, Any] = dataclasses.field(default_factory=dict)
+    weights: list[float] | None = None
+
+    @property
+    def shares(self) -> list[float]:
+        """Each member's part in the average."""
+        return self.weights or [1 / len(self.members)] * len(self.members)
+
+    @property
+    def linear_share(self) -> float:
+        return sum(
+            s for s, layers in zip(self.shares, self.members, strict=True) if len(layers) == 1
+        )
+
+    def blended(self, other: "TableModel", share: float) -> "TableModel":
+        """The average with a model of the same training rows, which gets `share` of it."""
+        shares = [s * (1 - share) for s in self.shares] + [s * share for s in other.shares]
+        members = list(itertools.compress(self.members + other.members, shares))
+        return dataclasses.replace(self, members=members, weights=[s for s in shares if s])
 
     def answers(self, x: np.ndarray) -> np.ndarray:
         """Probabilities or quantities for encoded rows."""
         inputs, total = self.preparation.inputs(x), np.zeros(())
-        for *hidden, (weight, bias) in self.members:
+        for share, (*hidden, (weight, bias)) in zip(self.shares, self.members, strict=True):
             h = inputs
             for w, b in hidden:
                 h = ACTIVATIONS[self.activation](h @ w.T + b)
-            total = total + self.preparation.answers(h @ weight.T + bias, bool(self.classes))
-        return total / len(self.members)
+            total = total + share * self.preparation.answers(
+                h @ weight.T + bias, bool(self.classes)
+            )
+        return total
 
     def predict(self, frame: pd.DataFrame, *, probabilities: bool = False) -> pd.DataFrame:
         """A "prediction" for each row, and if asked a "probability_LABEL" for each class."""
@@ -112,8 +133,8 @@ class TableModel:
         act, squares = ACTIVATIONS[self.activation], np.zeros(x.shape[1])
         for part in np.array_split(inputs, -(-len(inputs) // 16)):
             slopes = np.zeros(())
-            for *hidden, (weight, _) in self.members:
-                chain = weight[None]
+            for share, (*hidden, (weight, _)) in zip(self.shares, self.members, strict=True):
+                chain = share * weight[None]
                 for w, b in hidden:
                     u = part @ w.T + b
                     chain = (chain * ((act(u + 1e-4) - act(u - 1e-4)) / 2e-4)[:, None]) @ w
@@ -133,6 +154,7 @@ class TableModel:
             "classes": self.classes,
             "activation": self.activation,
             "reading": self.reading,
+            "weights": self.weights,
             "depths": [len(layers) for layers in self.members],
         }
         arrays = self.preparation._asdict()
@@ -158,6 +180,5 @@ def load_model(directory: str | Path) -> TableModel:
     ]
     preparation = Preparation(*(arrays[name] for name in Preparation._fields))
     features = Features(about["columns"])
-    return TableModel(
-        features, about["classes"], preparation, members, about["activation"], about["reading"]
-    )
+    details = {name: about[name] for name in ("activation", "reading", "weights")}
+    return TableModel(features, about["classes"], preparation, members, **details)

@@ -12,7 +12,7 @@ import pandas as pd
 from whiteout_jax.data.folds import Split
 from whiteout_jax.study.model import Layers, Preparation, TableModel, softmax
 from whiteout_jax.study.problem import Problem
-from whiteout_jax.study.recipe import CORE, STRENGTHS, Candidate, Method, Recipe
+from whiteout_jax.study.recipe import CORE, STRENGTHS, Candidate, Method, Recipe, for_linear
 from whiteout_jax.train.batches import Rows
 from whiteout_jax.tuning.engine import Engine
 from whiteout_jax.tuning.grids import Grid
@@ -20,7 +20,8 @@ from whiteout_jax.tuning.search import Criterion
 from whiteout_jax.tuning.sweep import sweep
 
 _CHUNK_WIDTH = 4
-_TEMPERATURES = np.geomspace(0.5, 8, 17)
+_TEMPERATURES = np.geomspace(1 / 4, 8, 16)
+_LINEAR_SHARES = np.linspace(0, 1, 5)
 
 
 def balanced(y: np.ndarray, weight: np.ndarray, recipe: Recipe) -> np.ndarray:
@@ -59,13 +60,13 @@ class HeldOut:
     def accuracy(self, answers: np.ndarray) -> np.ndarray:
         return np.average(answers.argmax(-1) == self.y, -1, self.weight)
 
-    def temperature(self, outputs: Sequence[np.ndarray]) -> float:
-        """What to divide the members' logits by, so that their average has the best log loss."""
+    def calibrated(self, outputs: Sequence[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
+        """Each setting's answers at its best temperature, which divides its logits, and that."""
         if not self.problem.classes:
-            return 1.0
-        means = (self.answers([o / t for o in outputs]).mean(0) for t in _TEMPERATURES)
-        logs = [np.log(mean[np.arange(len(self.y)), self.y] + 1e-12) for mean in means]
-        return float(_TEMPERATURES[np.argmax(np.array(logs) @ self.weight)])
+            return self.answers(outputs), np.ones(len(outputs[0]))
+        errors = [self.error(self.answers([o / t for o in outputs])) for t in _TEMPERATURES]
+        temperatures = _TEMPERATURES[np.argmin(errors, 0)]
+        return self.answers([o / temperatures[:, None, None] for o in outputs]), temperatures
 
 
 @dataclasses.dataclass(frozen=True)
@@ -75,12 +76,16 @@ class Selected:
     Attributes:
         model: The leading settings, refitted on all its rows and averaged.
         table: The settings that were tried, best first, with their "error" and any "accuracy".
+        held: The folds that chose them.
+        answers: The leaders' average answers for the rows held out there.
         curves: For a single training set: each such setting's error as training goes on.
         fold_models: For a single training set: the best setting's model from each fold.
     """
 
     model: TableModel
     table: pd.DataFrame
+    held: HeldOut | None = None
+    answers: np.ndarray | None = None
     curves: pd.DataFrame | None = None
     fold_models: Sequence[TableModel] = ()
 
@@ -122,7 +127,7 @@ class _Selection:
         """The settings that were tried and did not diverge, best first."""
         held = self.held[number]
         errors = np.where(
-            self.tried[number], held.error(held.answers(self.outputs(number))), np.nan
+            self.tried[number], held.error(held.calibrated(self.outputs(number))[0]), np.nan
         )
         if not np.isfinite(errors).any():
             raise FloatingPointError("Every fit diverged. Lower the learning rate.")
@@ -203,7 +208,8 @@ def select_networks(
         for split in (*inner.folds, *[(training, np.array([rows]))] * recipe.refits)
     ]
     settings = [
-        {"noise": c.noise, "decay": c.decay, "inputs": float(inputs)} for c in table.candidate
+        {"noise": network.noises(c), "decay": c.decay, "inputs": float(inputs)}
+        for c in table.candidate
     ]
     result = sweep(
         network,
@@ -226,11 +232,14 @@ def select_networks(
         progress=progress,
     )
 
-    def model(chosen: Sequence[int], among: Sequence[int], temperature: float) -> TableModel:
+    def model(chosen: Sequence[int], among: Sequence[int], temperatures: np.ndarray) -> TableModel:
         train = folds[among[0]][0]
         preparation = Preparation.fit(x[train], y[train], weight[train])
-        states = (result.state(index, fold=fold) for index in chosen for fold in among)
-        members = [_layers(state, inputs, temperature) for state in states]
+        members = [
+            _layers(result.state(index, fold=fold), inputs, temperatures[index])
+            for index in chosen
+            for fold in among
+        ]
         if not all(np.isfinite(w).all() for layers in members for w, _ in layers):
             raise FloatingPointError("The refit diverged. Lower the learning rate.")
         return TableModel(
@@ -239,32 +248,70 @@ def select_networks(
 
     def outcome(number: int) -> Selected:
         inner, leaders, order = held[number], selection.leaders[number], selection.ranking(number)
-        outputs = selection.outputs(number)
-        scores = pd.DataFrame([c.label for c in table.candidate])
-        scores["error"] = inner.error(answers := inner.answers(outputs))
+        answers, temperatures = inner.calibrated(selection.outputs(number))
+        scores = pd.DataFrame([c.label for c in table.candidate]).assign(error=inner.error(answers))
         if problem.classes:
             scores["accuracy"] = inner.accuracy(answers)
-        temperature = inner.temperature([part[leaders] for part in outputs])
-        selected = Selected(
-            model(list(leaders), selection.refits[number], temperature), scores.loc[order]
-        )
+        refitted = model(list(leaders), selection.refits[number], temperatures)
+        selected = Selected(refitted, scores.loc[order], inner, answers[leaders].mean(0))
         if baseline is None:
             return selected
         epochs = result.curves.epoch.values
         errors = [
-            inner.error(inner.answers(selection.outputs(number, s))) for s in range(len(epochs))
+            inner.error(inner.calibrated(selection.outputs(number, s))[0])
+            for s in range(len(epochs))
         ]
         return dataclasses.replace(
             selected,
             curves=pd.DataFrame(errors, epochs)[order],
-            fold_models=[model(list(leaders[:1]), [fold], 1.0) for fold in selection.inner[number]],
+            fold_models=[
+                model(list(leaders[:1]), [fold], temperatures) for fold in selection.inner[number]
+            ],
         )
 
     return [outcome(number) for number in range(len(trainings))]
 
 
 def _layers(state: dict[str, np.ndarray], inputs: int, temperature: float) -> Layers:
-    first, last = (
-        [state[f"params.layers.{k}.{name}.value"] for name in ("weight", "bias")] for k in range(2)
-    )
-    return [(first[0][:, :inputs], first[1]), (last[0] / temperature, last[1] / temperature)]
+    names = (f"params.layers.{k}" for k in range(2))
+    layers = [
+        (state[f"{name}.weight.value"], state[f"{name}.bias.value"])
+        for name in names
+        if f"{name}.bias.value" in state
+    ]
+    layers[0] = (layers[0][0][:, :inputs], layers[0][1])
+    layers[-1] = (layers[-1][0] / float(temperature), layers[-1][1] / float(temperature))
+    return layers
+
+
+def select_blends(
+    problem: Problem,
+    method: Method | Candidate,
+    trainings: Sequence[np.ndarray],
+    recipe: Recipe,
+    *,
+    baseline: Candidate | None = None,
+    directory: Path | None = None,
+    progress: bool | None = None,
+) -> list[Selected]:
+    """`select_networks`, with each model blended with one of no hidden layer under the same method.
+
+    A hidden layer averages its units' noise away, so it cannot be regularised as hard as a very
+    wide table may need. The folds choose the linear model's share.
+    """
+
+    def select(part: str, method: Any, recipe: Recipe, **more: Any) -> list[Selected]:
+        folder = directory and directory / part
+        return select_networks(
+            problem, method, trainings, recipe, directory=folder, progress=progress, **more
+        )
+
+    def blend(deep: Selected, flat: Selected) -> Selected:
+        assert deep.held and deep.answers is not None and flat.answers is not None
+        mixes = np.array([(1 - s) * deep.answers + s * flat.answers for s in _LINEAR_SHARES])
+        share = float(_LINEAR_SHARES[deep.held.error(mixes).argmin()])
+        return dataclasses.replace(deep, model=deep.model.blended(flat.model, share))
+
+    networks = select("network", method, recipe, baseline=baseline)
+    flat = select("linear", for_linear(method), dataclasses.replace(recipe, hidden=0, refits=1))
+    return list(map(blend, networks, flat))

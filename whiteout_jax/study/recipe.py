@@ -30,7 +30,7 @@ class Recipe:
     """The network, its training and the size of the search. Every method gets the same.
 
     Attributes:
-        hidden: Units in the one hidden layer.
+        hidden: Units in the one hidden layer, or 0 for none.
         epochs: Of Adam with a cosine decay. Past 640 rows it takes batches of 256, and fewer.
         learning_rate: For up to 100 inputs. With p more, it is scaled by sqrt(100 / p).
         folds: For choosing the settings.
@@ -54,8 +54,9 @@ class Recipe:
     seed: int = 0
 
     def __post_init__(self) -> None:
-        for name in ("hidden", "epochs", "folds", "variants", "leaders", "refits"):
+        for name in ("epochs", "folds", "variants", "leaders", "refits"):
             require_count(name, getattr(self, name))
+        require_count("hidden", self.hidden or 1)
         if self.variants > len(SHAPES) or self.folds < 2 or not self.learning_rate > 0:
             raise ValueError(f"Need variants <= {len(SHAPES)}, folds >= 2 and learning_rate > 0.")
         if self.class_weight not in (None, "balanced"):
@@ -66,7 +67,7 @@ class Recipe:
         if rows > _FULL_BATCH_ROWS:
             epochs, batch_size = math.ceil(epochs * (_BATCH_ROWS / rows) ** 0.5), _BATCH_ROWS
             steps = epochs * math.ceil(rows * (1 - 1 / self.folds) / batch_size)
-        sizes = (-(-inputs // 16) * 16, self.hidden, classes or 1)
+        sizes = (-(-inputs // 16) * 16, *[self.hidden] * bool(self.hidden), classes or 1)
         activation = "tanh_abs" if classes else "relu"
         return Network(sizes, activation, self.learning_rate, epochs, batch_size, steps)
 
@@ -75,7 +76,7 @@ class Recipe:
 class Network:
     """Builds the model and optimizer of a setting. Its inputs are padded to share programs."""
 
-    sizes: tuple[int, int, int]
+    sizes: tuple[int, ...]
     activation: str
     learning_rate: float
     epochs: int
@@ -85,6 +86,9 @@ class Network:
     @property
     def token(self) -> "Network":
         return self
+
+    def noises(self, candidate: "Candidate") -> dict[int, Noise]:
+        return {k: noise for k, noise in (candidate.noise or {}).items() if k < len(self.sizes) - 1}
 
     def __call__(self, setting: dict[str, Any], rngs: nnx.Rngs) -> MLP:
         fans_in = iter((setting["inputs"], self.sizes[1]))
@@ -169,7 +173,7 @@ def from_noise(make: Callable[[float], Noise]) -> Method:
 def shakeout(strength: float, variant: int, recipe: Recipe, inputs: int) -> Candidate:
     size = 0.1 * 10 ** (variant / max(recipe.variants - 1, 1))  # c, in initial weights.
     gain = 1 + 2 * size * (2 / math.pi) ** 0.5 + size**2  # E(|w| + c)² over E w².
-    layers = ((strength, inputs), (hidden_strength(strength), recipe.hidden))
+    layers = ((strength, inputs), (hidden_strength(strength), recipe.hidden or 1))
     noise = [Shakeout(s / (gain + s), size / fan_in**0.5) for s, fan_in in layers]
     label = {"strength": strength, "rate": noise[0].rate, "c": noise[0].c}
     return Candidate(label, dict(enumerate(noise)))
@@ -178,6 +182,13 @@ def shakeout(strength: float, variant: int, recipe: Recipe, inputs: int) -> Cand
 def weight_decay(strength: float, variant: int, recipe: Recipe, inputs: int) -> Candidate:
     decay = min(10 * _between(strength, variant, recipe), 1 / recipe.learning_rate)
     return Candidate({"decay": decay}, None, decay)
+
+
+def for_linear(method: Method | Candidate) -> Method | Candidate:
+    """The method at ten times the strength, which is where a linear model's search starts."""
+    if isinstance(method, Candidate):
+        return method
+    return lambda strength, *others: method(10 * strength, *others)
 
 
 METHODS: dict[str, Method | Candidate] = {

@@ -9,7 +9,7 @@ import pandas as pd
 
 from whiteout_jax.study import recipe as recipes
 from whiteout_jax.study.model import TableModel
-from whiteout_jax.study.networks import select_networks
+from whiteout_jax.study.networks import select_blends
 from whiteout_jax.study.problem import Problem
 from whiteout_jax.study.recipe import Recipe
 
@@ -86,7 +86,7 @@ def tune(
         progress: Whether to show a bar. By default, only on a terminal.
     """
     recipe = recipe or Recipe()
-    (selected,) = select_networks(
+    (selected,) = select_blends(
         problem,
         recipes.whiteout,
         [np.arange(len(problem.y))],
@@ -106,4 +106,7 @@ def tune(
         pd.DataFrame(columns).sort_values("importance", ascending=False).rename_axis("feature")
     )
     assert selected.curves is not None
-    return TuneResult(selected.model, selected.table, selected.curves, features, problem.notes)
+    blend = f"The whiteout model is {selected.model.linear_share:.0%} linear, as the folds chose."
+    return TuneResult(
+        selected.model, selected.table, selected.curves, features, [*problem.notes, blend]
+    )
