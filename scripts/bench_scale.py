@@ -1,0 +1,71 @@
+"""Time and memory as a sweep grows, and successive halving beside the full grid.
+
+    python scripts/bench_scale.py size
+    python scripts/bench_scale.py halving [DATA_DIR]
+"""
+
+import resource
+import subprocess
+import sys
+import time
+
+import jax
+import numpy as np
+import optax
+
+import whiteout_jax as wj
+
+
+def timed(*args, **options):
+    began = time.perf_counter()
+    result = wj.sweep(*args, key=0, progress=False, **options)
+    return result, time.perf_counter() - began
+
+
+def sigmoid_network(*sizes):
+    return lambda noise, rngs: wj.MLP(sizes, activation=jax.nn.sigmoid, noise={0: noise}, rngs=rngs)
+
+
+def size(fits=None):
+    if fits is None:  # Each size in its own process, for its own peak memory.
+        for count in (1000, 10_000, 100_000):
+            subprocess.run([sys.executable, __file__, "size", str(count)], check=True)
+        return
+    rng = np.random.default_rng(0)
+    x, y = rng.normal(size=(125, 50)), rng.integers(0, 5, 125)
+    options = {"optimizer": optax.sgd(0.2, 0.5), "folds": 5, "seeds": 2}
+
+    def run(count, epochs):
+        grid = wj.random_grid(wj.Whiteout, count // 10, key=0, sigma2=(0.01, 1), lam=(0.01, 1))
+        return timed(sigmoid_network(50, 20, 5), grid, x, y, epochs=epochs, **options)[1]
+
+    cold = run(1000, 1)
+    fixed, spent = run(10, 1) and run(10, 1), run(int(fits), 200)
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
+    each = f"{1e3 * spent / int(fits):.3f} ms a fit ({1e3 * (spent - fixed) / int(fits):.3f} net)"
+    print(f"{fits:>7} fits: {each}, peak {peak:.0f} MiB, first call {cold:.1f} s")
+
+
+def halving(data_dir=None):
+    for name, hidden, rate in (("libras", (20, 10), 0.2), ("lsvt", (9, 6), 0.15)):
+        x, y, groups, *_ = getattr(wj, f"load_{name}")(data_dir)
+        strengths = np.geomspace(1e-3, 1, 6)
+        grid = wj.grid(wj.Whiteout, sigma2=strengths, lam=strengths, gamma=[0.5, 1.0, 1.5])
+        build = sigmoid_network(x.shape[1], *hidden, y.max() + 1)
+        options = {"optimizer": optax.sgd(rate, rate), "groups": groups, "standardize": True}
+        timed(build, grid, x, y, epochs=9, search=wj.Halving(), **options)  # Compiles.
+        timed(build, grid, x, y, epochs=1, **options)
+        full, full_time = timed(build, grid, x, y, epochs=5400, **options)
+        table = full.table()
+        for search in (wj.Halving(), wj.Halving(4)):
+            result, spent = timed(build, grid, x, y, epochs=5400, search=search, **options)
+            print(
+                f"{name} {search}: {table['mean'][result.best_index]:.3f} against "
+                f"{full.best_score:.3f} (se {table.se.iloc[0]:.3f}), in {spent:.1f} s against "
+                f"{full_time:.1f} s ({spent / full_time:.2f})",
+                flush=True,
+            )
+
+
+if __name__ == "__main__":
+    {"size": size, "halving": halving}[sys.argv[1]](*sys.argv[2:])
