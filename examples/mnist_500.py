@@ -23,7 +23,9 @@ def main(folder=None, seeds=3, epochs=40, test_images=10_000):
         noise = wj.calibrate(plain, x[:64], layers=nnx.Linear)(0.5, mode="multiplicative")
         noisy = wj.convert(plain, noise, rngs=nnx.Rngs(seed))
         for name, model in (("plain", plain), ("whiteout", noisy)):
-            run = wj.fit(model, x, y, optimizer=optax.adam(1e-3), epochs=epochs, batch_size=50, key=seed)
+            run = wj.fit(
+                model, x, y, optimizer=optax.adam(1e-3), epochs=epochs, batch_size=50, key=seed
+            )
             error = np.mean(nnx.jit(lambda m, x: m(x))(run.model, x_test).argmax(1) != y_test)
             print(f"seed {seed}, {name}: {error:.2%} test error", flush=True)
 

@@ -1,6 +1,6 @@
 """Whole-process times of the commands, with an empty compilation cache.
 
-    python scripts/bench_commands.py DATA_DIR [tune] [scaling] [compare]
+python scripts/bench_commands.py DATA_DIR [tune] [scaling] [compare]
 """
 
 import json
@@ -17,7 +17,7 @@ import pandas as pd
 import whiteout_jax as wj
 
 WHITEOUT = Path(sys.executable).with_name("whiteout")
-# The same network, epochs, folds and number of settings. It is spared the linear model and the report.
+# The same network, epochs, folds and number of settings. It fits no linear model.
 PEER = """
 import sys, numpy as np, pandas as pd
 from sklearn.model_selection import GridSearchCV, StratifiedGroupKFold
@@ -29,7 +29,8 @@ x = pd.read_csv(path)
 y, groups = x.pop("class"), x.pop("subject")
 network = MLPClassifier((hidden,), max_iter=epochs, n_iter_no_change=epochs, activation="tanh")
 grid = {"mlpclassifier__alpha": np.geomspace(1e-4, 10, settings)}
-search = GridSearchCV(make_pipeline(StandardScaler(), network), grid, cv=StratifiedGroupKFold(folds), n_jobs=-1)
+pipeline = make_pipeline(StandardScaler(), network)
+search = GridSearchCV(pipeline, grid, cv=StratifiedGroupKFold(folds), n_jobs=-1)
 search.fit(x, y, groups=groups)
 """
 
@@ -38,10 +39,18 @@ def run(label, *command):
     with tempfile.TemporaryDirectory() as cache:
         environment = {**os.environ, "JAX_COMPILATION_CACHE_DIR": cache, "PYTHONWARNINGS": "ignore"}
         began = time.perf_counter()
-        process = subprocess.Popen(list(map(str, command)), env=environment, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+        process = subprocess.Popen(
+            list(map(str, command)),
+            env=environment,
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.DEVNULL,
+        )
         _, status, usage = os.wait4(process.pid, 0)
     assert status == 0, command
-    print(f"{label:<28} {time.perf_counter() - began:6.1f} s {usage.ru_maxrss / 1024:6.0f} MiB", flush=True)
+    print(
+        f"{label:<28} {time.perf_counter() - began:6.1f} s {usage.ru_maxrss / 1024:6.0f} MiB",
+        flush=True,
+    )
 
 
 def main(data_dir, *parts):
@@ -63,7 +72,9 @@ def main(data_dir, *parts):
             copies = [features * rng.normal(1, 0.05, features.shape) for _ in range(10)]
             tables = {
                 "rows": pd.concat([pd.concat([copy, labels], axis=1) for copy in copies]),
-                "columns": pd.concat([*(c.add_suffix(f" {i}") for i, c in enumerate(copies)), labels], axis=1),
+                "columns": pd.concat(
+                    [*(c.add_suffix(f" {i}") for i, c in enumerate(copies)), labels], axis=1
+                ),
             }
             for name, table in tables.items():
                 table.to_csv(path := out / f"{name}.csv", index=False)

@@ -47,6 +47,7 @@ def speed(data_dir=None):
         grid = wj.grid(dict, rate=[0.003, 0.01, 0.03, 0.1])
         options = {"folds": splits, "standardize": True, "key": 0, "progress": False, "seeds": 2}
         for objective in (None, wj.NoiseFree):
+
             def run(epochs, x=x, y=y, objective=objective, options=options, grid=grid):
                 def adam(setting):
                     return optax.adam(optax.cosine_decay_schedule(setting["rate"], epochs))
@@ -54,12 +55,22 @@ def speed(data_dir=None):
                 def build(setting, rngs):
                     return network(x, y)(both_layers(0.01, 0.3), rngs)
 
-                return wj.sweep(build, grid, x, y, optimizer=adam, epochs=epochs, objective=objective, **options)
+                return wj.sweep(
+                    build, grid, x, y, optimizer=adam, epochs=epochs, objective=objective, **options
+                )
 
-            scores = {epochs: round(run(epochs).best_score, 3) for epochs in (10, 20, 40, 80, 160, 320)}
+            scores = {
+                epochs: round(run(epochs).best_score, 3) for epochs in (10, 20, 40, 80, 160, 320)
+            }
             spent = [seconds(run, epochs) for epochs in (10, 320)]
             step = (spent[1] - spent[0]) / 310 / 80 * 1e6
-            print(name, "noise-free" if objective else "sampled", f"{step:.0f} us a step", scores, flush=True)
+            print(
+                name,
+                "noise-free" if objective else "sampled",
+                f"{step:.0f} us a step",
+                scores,
+                flush=True,
+            )
 
 
 def seconds(function, *args):
@@ -75,11 +86,24 @@ def error(data_dir=None):
         for hidden in ((HIDDEN,), (HIDDEN, HIDDEN)):
             noise = wj.Whiteout(0.03, 0.5, mode="multiplicative")
             model = wj.MLP((x.shape[1], *hidden, y.max() + 1), noise=noise, rngs=nnx.Rngs(0))
-            model = wj.fit(model, x, y, objective=wj.NoiseFree, optimizer=optax.adam(0.003), epochs=40, key=0).model
+            model = wj.fit(
+                model, x, y, objective=wj.NoiseFree, optimizer=optax.adam(0.003), epochs=40, key=0
+            ).model
             plain = losses.cross_entropy(model(x), y).mean()
             computed = wj.NoiseFree(losses.cross_entropy)(model, make_rows(x, y).whole(), None)
-            sampled = wj.predict_with_noise(model, x, samples=3000, key=0, transform=lambda out, y=y: losses.cross_entropy(out, y).mean())
-            print(name, hidden, f"plain {plain:.4f}, computed {computed:.4f}, simulated {sampled.mean:.4f} ± {sampled.std / 3000**0.5:.4f}")
+            sampled = wj.predict_with_noise(
+                model,
+                x,
+                samples=3000,
+                key=0,
+                transform=lambda out, y=y: losses.cross_entropy(out, y).mean(),
+            )
+            print(
+                name,
+                hidden,
+                f"plain {plain:.4f}, computed {computed:.4f},",
+                f"simulated {sampled.mean:.4f} ± {sampled.std / 3000**0.5:.4f}",
+            )
 
 
 def sparsity(data_dir=None):
@@ -88,20 +112,41 @@ def sparsity(data_dir=None):
     strengths = [0.0, 0.1, 0.3, 1.0, 2.0, 4.0, 8.0, 16.0]
     for axes, (name, x, y, units) in zip(figure.subplots(1, 2), data_sets(data_dir), strict=True):
         outer = folding.make_folds(units, y, 5, 0)
-        inner = [(rows[a], rows[b]) for rows, _ in outer for a, b in folding.make_folds(units[rows], y[rows], 4, 0)]
+        inner = [
+            (rows[a], rows[b])
+            for rows, _ in outer
+            for a, b in folding.make_folds(units[rows], y[rows], 4, 0)
+        ]
 
         def build(sigma2, rngs, x=x, y=y):
             return network(x, y)({**both_layers(0.0), 0: wj.Whiteout(sigma2, 0.1)}, rngs)
 
         optimizer = wj.proximal(optax.cosine_decay_schedule(0.02, 300))
-        options = {"optimizer": optimizer, "objective": wj.NoiseFree, "epochs": 300, "key": 0, "standardize": True}
-        within = wj.sweep(build, strengths, x, y, folds=inner, **options).scores.values.reshape(-1, 5, 4).mean(2)
+        options = {
+            "optimizer": optimizer,
+            "objective": wj.NoiseFree,
+            "epochs": 300,
+            "key": 0,
+            "standardize": True,
+        }
+        within = (
+            wj.sweep(build, strengths, x, y, folds=inner, **options)
+            .scores.values.reshape(-1, 5, 4)
+            .mean(2)
+        )
         tested = wj.sweep(build, strengths, x, y, folds=outer, seeds=2, keep_models=True, **options)
         accuracy = tested.scores.mean("seed").values
-        zeros = np.array([[wj.sparsity(tested.model(i, fold=f).model)["layers/0"] for f in range(5)] for i in range(len(strengths))])
+        zeros = np.array(
+            [
+                [wj.sparsity(tested.model(i, fold=f).model)["layers/0"] for f in range(5)]
+                for i in range(len(strengths))
+            ]
+        )
         chosen = [np.flatnonzero(scores >= scores[0] - 0.01).max() for scores in within.T]
         point = zeros[chosen, range(5)].mean(), accuracy[chosen, range(5)].mean()
-        print(name, f"dense {accuracy[0].mean():.3f}; chosen {point[1]:.3f} with {point[0]:.0%} zeros")
+        print(
+            name, f"dense {accuracy[0].mean():.3f}; chosen {point[1]:.3f} with {point[0]:.0%} zeros"
+        )
         print("   ", zeros.mean(1).round(2), accuracy.mean(1).round(3), flush=True)
         axes.plot(zeros.mean(1), accuracy.mean(1), "o-", label="each σ²")
         axes.plot(*point, "*", ms=14, label="chosen on inner folds")
@@ -114,7 +159,9 @@ def ranking(data_dir=None):
     """The area under the ROC curve for telling 5 live inputs from 45 dead ones, on 150 rows."""
     targets = {
         "linear": lambda x: x[:, :5].sum(1),
-        "nonlinear": lambda x: x[:, 0] + x[:, 1] * x[:, 2] + 2 * np.abs(x[:, 3]) + np.sin(2 * x[:, 4]),
+        "nonlinear": lambda x: (
+            x[:, 0] + x[:, 1] * x[:, 2] + 2 * np.abs(x[:, 3]) + np.sin(2 * x[:, 4])
+        ),
     }
     live, grid = np.arange(50) < 5, wj.grid(wj.GroupLasso, sigma2=[0.3, 1.0, 3.0, 10.0], whole=True)
 
@@ -126,16 +173,35 @@ def ranking(data_dir=None):
         for rng in map(np.random.default_rng, range(10)):
             x = rng.normal(size=(150, 50))
             y = target(x) + 0.5 * rng.normal(size=150)
-            options = {"optimizer": wj.proximal(0.02), "objective": wj.NoiseFree, "epochs": 500, "key": 0}
+            options = {
+                "optimizer": wj.proximal(0.02),
+                "objective": wj.NoiseFree,
+                "epochs": 500,
+                "key": 0,
+            }
             best = wj.sweep(build, grid, x, y, **options).best
             ours = wj.feature_importance(wj.fit(build(best, nnx.Rngs(0)), x, y, **options).model, x)
             lasso = np.abs(LassoCV(cv=4).fit(x, y).coef_)
-            areas.append([roc_auc_score(live, ours), roc_auc_score(live, lasso), (ours[~live] == 0).mean(), (lasso[~live] == 0).mean()])
-        print(name, "area: ours {:.3f}, lasso {:.3f}; dead inputs at zero: ours {:.2f}, lasso {:.2f}".format(*np.mean(areas, 0)))
+            areas.append(
+                [
+                    roc_auc_score(live, ours),
+                    roc_auc_score(live, lasso),
+                    (ours[~live] == 0).mean(),
+                    (lasso[~live] == 0).mean(),
+                ]
+            )
+        print(
+            name,
+            "area {:.3f} (lasso {:.3f}); dead inputs at zero {:.2f} (lasso {:.2f})".format(
+                *np.mean(areas, 0)
+            ),
+        )
 
 
 def jitter(data_dir=None):
-    model = wj.MLP((2, 3, 1), activation=wj.theory.gaussian_cdf, noise={0: wj.Jitter(0.5)}, rngs=nnx.Rngs(0))
+    model = wj.MLP(
+        (2, 3, 1), activation=wj.theory.gaussian_cdf, noise={0: wj.Jitter(0.5)}, rngs=nnx.Rngs(0)
+    )
     model.layers[0].weight[...] *= 4
     grid = np.stack(np.meshgrid(*[np.linspace(-2, 2, 64)] * 2), -1).reshape(-1, 2).astype("f")
     graph, state = nnx.split(model)
@@ -145,7 +211,10 @@ def jitter(data_dir=None):
     gap = np.sqrt(np.mean((sampled(state, grid) - closed(state, grid)) ** 2))
     floor = np.sqrt(draws(state, grid).var(0).mean() / 2000)
     slow, quick = (min(seconds(f, state, grid) for _ in range(5)) for f in (sampled, closed))
-    print(f"RMS error {gap:.5f}, floor {floor:.5f}; {slow * 1e3:.1f} ms against {quick * 1e3:.3f} ms: {slow / quick:.0f}x")
+    print(
+        f"RMS error {gap:.5f}, floor {floor:.5f};",
+        f"{slow * 1e3:.1f} ms against {quick * 1e3:.3f} ms: {slow / quick:.0f}x",
+    )
 
 
 if __name__ == "__main__":

@@ -1,7 +1,7 @@
 """Time and memory as a sweep grows, and successive halving beside the full grid.
 
-    python scripts/bench_scale.py size
-    python scripts/bench_scale.py halving [DATA_DIR]
+python scripts/bench_scale.py size
+python scripts/bench_scale.py halving [DATA_DIR]
 """
 
 import resource

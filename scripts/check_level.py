@@ -28,14 +28,23 @@ def main(count=100):
         x, y = data.data[rows, :16], rng.permutation(data.target[rows])
         tables.append(wj.Problem.from_arrays(x, y, task="classification"))
     splits = [outer_splits(table, 5, 2, seed) for seed, table in enumerate(tables)]
-    joined = {name: np.concatenate([getattr(t, name) for t in tables]) for name in ("x", "y", "weight")}
+    joined = {
+        name: np.concatenate([getattr(t, name) for t in tables]) for name in ("x", "y", "weight")
+    }
     every = dataclasses.replace(tables[0], **joined, units=np.arange(ROWS * len(tables)))
     shifted = [(a + ROWS * i, b + ROWS * i) for i, own in enumerate(splits) for a, b in own]
     recipe = dataclasses.replace(RECIPE, hidden=16, epochs=50, folds=3, variants=1)
-    scores = pd.DataFrame({m: assess(every, m, shifted, recipe).accuracy for m in ("whiteout", *RIVALS)})
-    baselines = (assess(t, verdict.BASELINE, own, recipe) for t, own in zip(tables, splits, strict=True))
+    scores = pd.DataFrame(
+        {m: assess(every, m, shifted, recipe).accuracy for m in ("whiteout", *RIVALS)}
+    )
+    baselines = (
+        assess(t, verdict.BASELINE, own, recipe) for t, own in zip(tables, splits, strict=True)
+    )
     scores[verdict.BASELINE] = pd.concat(baselines).accuracy.to_numpy()
-    outcomes = [verdict.conclude(part, "accuracy", 0.25, LEVEL) for _, part in scores.groupby(scores.index // 10)]
+    outcomes = [
+        verdict.conclude(part, "accuracy", 0.25, LEVEL)
+        for _, part in scores.groupby(scores.index // 10)
+    ]
     print(scores.mean().round(3).to_string())
     print("Reported chance:", sum("better than chance" in words for words, *_ in outcomes))
     print("Named a winner:", sum(winner is not None for _, winner, _ in outcomes))

@@ -88,7 +88,8 @@ def _given(args: argparse.Namespace, names: Any) -> dict[str, Any]:
     return {name: value for name in names if (value := getattr(args, name, None)) is not None}
 
 
-def _problem(args: argparse.Namespace) -> Any:
+def _problem(args: argparse.Namespace) -> tuple[Any, dict[str, Any]]:
+    """The problem, and how to read the files that its model is given."""
     from whiteout_jax.data.tables import Format, read_table
     from whiteout_jax.study.problem import Problem
 
@@ -103,14 +104,16 @@ def _problem(args: argparse.Namespace) -> Any:
     else:
         frame = read_table(args.file, Format(**_given(args, Format)), [args.target])
     columns = _given(args, ["groups", "ignore", "keep", "categorical", "task"])
-    return Problem.from_table(frame, args.target or "diagnosis", **columns)
+    reading = {"header": args.header, "missing": args.missing or []}
+    reading["usual_decimal"] = frame.attrs.get("decimal", ".")
+    return Problem.from_table(frame, args.target or "diagnosis", **columns), reading
 
 
 def _cache_compilations() -> None:
     import jax
     import platformdirs
 
-    if jax.config.jax_compilation_cache_dir is None:
+    if "JAX_COMPILATION_CACHE_DIR" not in os.environ:
         jax.config.update(
             "jax_compilation_cache_dir", platformdirs.user_cache_dir("whiteout_jax") + "/xla"
         )
@@ -118,7 +121,7 @@ def _cache_compilations() -> None:
 
 
 def _learn(args: argparse.Namespace, argv: Sequence[str]) -> None:
-    problem = _problem(args)
+    problem, reading = _problem(args)
     print(*problem.notes, sep="\n", file=sys.stderr)
     _cache_compilations()
     from whiteout_jax.data import storage
@@ -144,7 +147,6 @@ def _learn(args: argparse.Namespace, argv: Sequence[str]) -> None:
     )
     from whiteout_jax.report.page import write_report
 
-    reading = {"header": args.header, "missing": args.missing or []}
     config = {"command": shlex.join(["whiteout", *argv]), **config}
     write_report(result, out, config=config, reading=reading)
     if args.command == "tune":
@@ -172,6 +174,8 @@ def _predict(args: argparse.Namespace, argv: Sequence[str]) -> None:
     model = load_model(args.dir)
     form = Format(**{**model.reading, **_given(args, Format)})
     frame = read_table(args.file, form, list(model.features.columns))
+    if empty := sorted(set(range(frame.index[0], frame.index[-1])) - set(frame.index)):
+        print(f"Empty rows get no prediction: {str(empty[:20])[1:-1]}", file=sys.stderr)
     predictions = model.predict(frame, probabilities=args.probabilities)
     predictions.map(_inert).to_csv(sys.stdout, index=False, lineterminator="\n")
 

@@ -10,6 +10,7 @@ import numpy as np
 import pandas as pd
 from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin
 from sklearn.utils import check_random_state, column_or_1d
+from sklearn.utils.class_weight import compute_sample_weight
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_array, check_is_fitted, validate_data
 
@@ -43,7 +44,7 @@ class _Whiteout(BaseEstimator):
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None, groups: Any = None) -> Self:
         """Fits the model. Rows that share a label in `groups` stay together in its folds."""
-        features, notes = None, []
+        features, notes = None, list[str]()
         if isinstance(X, pd.DataFrame):
             validate_data(self, X, y, skip_check_array=True)
             features, notes = choose_features(X := X.rename(columns=str), groups, self.keep)
@@ -54,6 +55,10 @@ class _Whiteout(BaseEstimator):
         if self._task == "classification":
             check_classification_targets(y)
             self.classes_ = np.unique(y)
+        parameters = self.get_params()
+        if isinstance(parameters.get("class_weight"), dict):
+            by_class = compute_sample_weight(parameters.pop("class_weight"), y)
+            sample_weight = by_class if sample_weight is None else by_class * sample_weight
         problem = Problem.from_arrays(
             x,
             y,
@@ -64,7 +69,7 @@ class _Whiteout(BaseEstimator):
             notes=notes,
         )
         names = {field.name for field in dataclasses.fields(Recipe)}
-        given = {name: value for name, value in self.get_params().items() if name in names}
+        given = {name: value for name, value in parameters.items() if name in names}
         seed = self.random_state
         seed = seed if isinstance(seed, int) else check_random_state(seed).randint(2**30)
         self.model_, self.notes_ = self._learn(problem, Recipe(**given, seed=seed)), problem.notes
@@ -134,7 +139,7 @@ class WhiteoutClassifier(_Classifier, _Fixed):
     like identifiers. The other parameters are those of `Recipe`.
     """
 
-    class_weight: Literal["balanced"] | None = None
+    class_weight: Literal["balanced"] | dict[Any, float] | None = None
 
 
 @dataclasses.dataclass(repr=False, eq=False, kw_only=True)
@@ -146,7 +151,7 @@ class WhiteoutRegressor(_Regressor, _Fixed):
 class WhiteoutClassifierCV(_Classifier, _Tuned):
     """Chooses its own settings by cross-validation. See `best_params_` and `result_`."""
 
-    class_weight: Literal["balanced"] | None = None
+    class_weight: Literal["balanced"] | dict[Any, float] | None = None
 
 
 @dataclasses.dataclass(repr=False, eq=False, kw_only=True)

@@ -73,7 +73,7 @@ def test_workbooks_and_parquet_give_the_same_table(tmp_path):
     [
         (CLEAN.encode("utf-16"), "--encoding", {"encoding": "utf-16"}),
         ("Exported,2024\n" + CLEAN, "--skip-rows", {"skip_rows": 1}),
-        (CLEAN.replace(",,blue", ",lost,blue"), "'tiny' holds numbers, but row 3 has 'lost'", {"missing": ["lost"]}),
+        (CLEAN.replace(",,blue", ",lost,blue"), "row 3 has 'lost'", {"missing": ["lost"]}),
         (CLEAN.replace("1200.5", '"1,200.5"').replace("-2.25", '"-2.25"'), None, {}),
         (CLEAN.replace("1.5,", '"1,5",'), "decimals or thousands", None),
         (CLEAN.replace("1.5,", "1.5%,").replace("-2.25", "$2"), "row 2 has '1.5%'", None),
@@ -82,11 +82,14 @@ def test_workbooks_and_parquet_give_the_same_table(tmp_path):
         (CLEAN.replace("tiny", "size"), "two columns named 'size'", None),
         (CLEAN.replace("tiny", ""), "column 2 has no name", None),
         (CLEAN.replace("red,yes", "red,YES"), "both 'YES' and 'yes'", None),
-        (CLEAN + "Total,1,,\n", "row 6 is a summary", None),
+        (CLEAN + "Total,6.5e-09,,\n", "row 6 is a summary", None),
         (CLEAN.replace("yes", "no"), "only one class", None),
         (CLEAN.replace("label", "lable"), "no column 'label'.*'lable'", None),
         (CLEAN.split("\n")[0], "no rows", None),
         ("", "empty", None),
+        (CLEAN.replace("blue,no", 'blue,"no'), "row 3 has a stray or open quote", None),
+        (CLEAN.encode("utf-16-le"), "--encoding", {"encoding": "utf-16-le"}),
+        (CLEAN.replace(",,blue", ",-999.0,blue"), None, {"missing": ["-999"]}),
     ],
 )  # fmt: skip
 def test_what_is_ambiguous_or_wrong_is_named(tmp_path, text, message, remedy):
@@ -131,6 +134,29 @@ def test_identifiers_are_not_learnt_from_and_repeated_ones_stop_the_run(rng):
     assert np.bincount(grouped.units).tolist() == [4] * 10
     kept = wj.Problem.from_table(frame, "y", ignore=["PatientID"], keep=["n"])
     assert list(kept.features.columns) == ["x", "n"]
+
+
+@pytest.mark.parametrize("name", ["subject#", "Subject_index", "patient_nbr", "subj", "Sample No."])
+def test_subjects_are_noticed_by_many_names_and_in_a_parquet_index(name, tmp_path, rng):
+    frame = pd.DataFrame({name: np.arange(8) // 2, "x": rng.random(8), "y": rng.random(8)})
+    frame.set_index(name).to_parquet(tmp_path / "t.parquet")
+    with pytest.raises(ValueError, match="its values repeat"):
+        wj.Problem.from_table(wj.read_table(tmp_path / "t.parquet"), "y")
+
+
+def test_a_row_number_with_gaps_is_still_one(rng):
+    frame = pd.DataFrame({"No": np.arange(40), "x": rng.random(40), "y": rng.random(40)})
+    frame.loc[[7, 20], "y"] = np.nan
+    assert list(wj.Problem.from_table(frame, "y").features.columns) == ["x"]
+
+
+def test_words_that_only_look_special_can_be_data(tmp_path):
+    text = "quality,x,label\nGood,1.5,NA\nPoor,2.5,EU\nAverage,7,AS\n"
+    assert load(tmp_path, text, {"categorical": ["label"]}).classes == ["AS", "EU", "NA"]
+    (tmp_path / "row.csv").write_text("1.250;;3\n")
+    assert wj.read_table(tmp_path / "row.csv", wj.Format(header=False)).shape == (1, 3)
+    with pytest.raises(ValueError, match="point in"):
+        wj.read_table(tmp_path / "row.csv", wj.Format(header=False, usual_decimal=","))
 
 
 def test_the_task_is_inferred_and_can_be_overridden(rng):

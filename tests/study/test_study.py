@@ -57,7 +57,11 @@ def test_from_a_file_to_predictions(tmp_path, capsys):
     result, page = json.loads((out / "result.json").read_text()), (out / "report.html").read_text()
     assert result["selection_score"] > 0.9 and {"sigma2", "lam", "gamma"} < set(result["best"])
     assert {row["feature"] for row in result["features"][:2]} == {"<script>", "$b^$"}
-    assert "<script" not in page and "&lt;script&gt;" in page and "http" not in page.replace("base64", " ").split("<img")[0]
+    assert (
+        "<script" not in page
+        and "&lt;script&gt;" in page
+        and "http" not in page.replace("base64", " ").split("<img")[0]
+    )
     assert page.count('src="data:image/png') == page.count("src=") == 4
 
     new.loc[0, "colour"] = "green"
@@ -82,20 +86,40 @@ def test_compare_finds_a_planted_difference_and_saves_a_model(tmp_path, capsys):
     args = ("compare", tmp_path / "t.csv", "--target", "label", "--out", tmp_path, "--repeats", 1)
     assert command(capsys, *args, *OPTIONS)[0] == 0
     result = json.loads((tmp_path / "result.json").read_text())
-    assert list(result["methods"]) == ["whiteout", "dropout", "shakeout", "weight decay", "none", "linear"]
-    assert result["methods"]["whiteout"]["accuracy"] > 0.9 > 0.75 > result["methods"]["linear"]["accuracy"]
+    assert list(result["methods"]) == [
+        "whiteout",
+        "dropout",
+        "shakeout",
+        "weight decay",
+        "none",
+        "linear",
+    ]
+    assert (
+        result["methods"]["whiteout"]["accuracy"]
+        > 0.9
+        > 0.75
+        > result["methods"]["linear"]["accuracy"]
+    )
     assert "better than linear" in result["verdict"] and result["winner"] is None
     page = (tmp_path / "report.html").read_text()
     assert page.index(result["verdict"][:20]) < page.index("Score surface")
-    assert (wj.load_model(tmp_path).predict(table(seed=1)).prediction == table(seed=1).label).mean() > 0.9
+    assert (
+        wj.load_model(tmp_path).predict(table(seed=1)).prediction == table(seed=1).label
+    ).mean() > 0.9
 
 
 def test_a_label_of_the_subject_alone_is_chance_under_groups(rng):
     subject = np.arange(90) // 3
     x, y = rng.normal(size=(30, 6))[subject] + 0.05 * rng.normal(size=(90, 6)), subject % 2
-    options = {"rivals": ["linear"], "methods": {"neighbour": KNeighborsClassifier(1)}, "repeats": 1}
+    options = {
+        "rivals": ["linear"],
+        "methods": {"neighbour": KNeighborsClassifier(1)},
+        "repeats": 1,
+    }
     leaky, honest = (
-        wj.compare(wj.Problem.from_arrays(x, y, task="classification", groups=groups), SMALL, **options)
+        wj.compare(
+            wj.Problem.from_arrays(x, y, task="classification", groups=groups), SMALL, **options
+        )
         for groups in (None, subject)
     )
     assert leaky.methods.accuracy["neighbour"] > 0.9 and leaky.methods.accuracy["whiteout"] > 0.7
@@ -123,7 +147,9 @@ def test_the_linear_rival_is_scikit_learns_on_a_wide_table(rng):
     selected = select_linear(problem, np.arange(30), SMALL, 0)
     scaled = selected.model.preparation.inputs(problem.x)
     peer = LogisticRegression(C=1 / selected.table.penalty.iloc[0], tol=1e-8).fit(scaled, problem.y)
-    np.testing.assert_allclose(selected.model.answers(problem.x), peer.predict_proba(scaled), atol=5e-3)
+    np.testing.assert_allclose(
+        selected.model.answers(problem.x), peer.predict_proba(scaled), atol=5e-3
+    )
 
 
 def test_the_search_passes_an_edge_and_regression_keeps_its_units(rng):
@@ -137,9 +163,13 @@ def test_the_search_passes_an_edge_and_regression_keeps_its_units(rng):
 
 def test_class_weights_favour_the_rare_class(rng):
     y = (np.arange(90) < 12).astype(int)
-    problem = wj.Problem.from_arrays(rng.normal(size=(90, 2)) + y[:, None], y, task="classification")
+    problem = wj.Problem.from_arrays(
+        rng.normal(size=(90, 2)) + y[:, None], y, task="classification"
+    )
     plain, weighted = (
-        wj.tune(problem, dataclasses.replace(SMALL, class_weight=w)).model.answers(problem.x)[:, 1].mean()
+        wj.tune(problem, dataclasses.replace(SMALL, class_weight=w))
+        .model.answers(problem.x)[:, 1]
+        .mean()
         for w in (None, "balanced")
     )
     assert plain < 0.25 < weighted
@@ -169,7 +199,10 @@ def test_a_mistake_gets_one_line(args, message, tmp_path, monkeypatch, capsys):
     table().to_csv("t.csv", index=False)
     code, printed, errors = command(capsys, *args)
     assert code == 1 and not printed
-    assert errors.splitlines()[-1].startswith("whiteout: error:") and message in errors.splitlines()[-1]
+    assert (
+        errors.splitlines()[-1].startswith("whiteout: error:")
+        and message in errors.splitlines()[-1]
+    )
 
 
 def test_what_released_formats_stored_still_opens():

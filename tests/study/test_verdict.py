@@ -26,6 +26,8 @@ def test_the_interval_is_nadeau_and_bengios_with_holms_steps(rng):
     ],
 )
 def test_verdicts(means, metric, winner, words, rng):
-    scores = pd.DataFrame(rng.normal(means, 0.02, (10, 4)), columns=["whiteout", "a", "b", "baseline"])
+    scores = pd.DataFrame(
+        rng.normal(means, 0.02, (10, 4)), columns=["whiteout", "a", "b", "baseline"]
+    )
     sentence, named, _ = verdict.conclude(scores, metric, 0.25, 0.05)
     assert named == winner and words in sentence

@@ -291,7 +291,8 @@ def test_long_chains_give_the_exact_gradient(mode):
 @pytest.mark.parametrize("chains", [0, 50])
 def test_an_rbm_learns_can_be_swept_and_starts_an_mlp(chains):
     result = wj.sweep(
-        lambda noise, rngs: small_rbm(noise, chains=chains), wj.grid(wj.Whiteout, sigma2=[0.0, 0.05]),
+        lambda noise, rngs: small_rbm(noise, chains=chains),
+        wj.grid(wj.Whiteout, sigma2=[0.0, 0.05]),
         np.tile(DATA, (10, 1)), validation=(DATA,), objective=wj.ContrastiveDivergence(),
         optimizer=optax.adam(0.02), epochs=400, key=0, keep_models=True,
     )  # fmt: skip

@@ -24,7 +24,7 @@ from whiteout_jax.tuning import job
 RNG = np.random.default_rng(0)
 X = RNG.normal(size=(64, 6)).astype("f")
 Y = (X[:, 0] * X[:, 1] > 0).astype(int)
-GRID = wj.grid(wj.Whiteout, sigma2=[0.01, 0.03, 0.1], gamma=[0.5, 1.0, 1.5])
+GRID = wj.grid(wj.Whiteout, sigma2=[0.01, 0.03, 0.1], gamma=[0.25, 0.5, 1.0])
 
 
 def build(noise, rngs):
@@ -46,7 +46,7 @@ def long(directory=None):
     job.CHECKPOINT_SECONDS = 0.02
     print("ready", flush=True)
     return mlp(
-        directory, int(os.environ.get("EPOCHS", 150_000)), chunk_size=3, search=None, curve_points=3
+        directory, int(os.environ.get("EPOCHS", 60_000)), chunk_size=3, search=None, curve_points=3
     )
 
 
@@ -82,7 +82,8 @@ def transformer(directory=None):
 
     return wj.sweep(
         lambda noise, rngs: wj.convert(Transformer(rngs), noise, rngs=rngs), GRID,
-        lambda epoch: (batch(10 * epoch + i) for i in range(10)), validation=batch(999), loss=masked,
+        lambda epoch: (batch(10 * epoch + i) for i in range(10)),
+        validation=batch(999), loss=masked,
         optimizer=optax.sgd(0.3), epochs=3, key=0, directory=directory,
     ).scores  # fmt: skip
 

@@ -140,6 +140,20 @@ def test_another_sweeps_folder_is_refused_by_name(tmp_path):
         wj.sweep(**same)
 
 
+def test_optimizers_as_an_axis_and_with_keys_resume(tmp_path):
+    def run():
+        grid = wj.grid(
+            dict, optimizer=[lambda: optax.noisy_sgd(0.1, key=0), lambda: optax.sgd(0.0)]
+        )
+        return wj.sweep(
+            lambda setting, rngs: wj.MLP((6, 2), rngs=rngs), grid, JOBS["X"], JOBS["Y"],
+            optimizer=lambda setting: setting["optimizer"](), epochs=3, key=0, folds=2,
+            keep_models=True, directory=tmp_path,
+        )  # fmt: skip
+
+    np.testing.assert_array_equal(*(run().model(0).layers[0].kernel for _ in range(2)))
+
+
 @pytest.mark.parametrize("platform", ["cuda", "tpu"])
 @pytest.mark.parametrize(
     ("objective", "optimizer"), [(None, optax.adam(0.1)), (wj.NoiseFree, wj.proximal(0.1))]

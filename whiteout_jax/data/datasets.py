@@ -26,7 +26,7 @@ _CIFAR_RECORD = 1 + 3 * 32 * 32
 
 
 class Dataset(NamedTuple):
-    """Inputs and labels from 0, with the subjects and the published test set where there are any."""
+    """Inputs and labels from 0, with the subjects and the published test set if there are any."""
 
     x: np.ndarray
     y: np.ndarray

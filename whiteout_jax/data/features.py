@@ -13,7 +13,8 @@ from whiteout_jax.data.tables import to_labels, to_numbers
 
 _IDENTIFIER = re.compile(
     r"(?i:(.*[\W_])?(id|uuid|identifier)|id[\W_].*|index|name|row|unnamed: 0"
-    r"|(subject|patient|participant|person|donor|speaker|sample)([\W_]?(id|no|number|code|name))?)"
+    r"|(subj|subject|patient|participant|person|donor|speaker|sample)"
+    r"[\W_]*(id|no|nr|nbr|num|number|idx|index|code|name)?\.?)"
     r"|.*[a-z](ID|Id)"
 )
 _MOST_CATEGORIES = 20  # Beyond this, text with few rows to each value is taken to identify them.
@@ -52,7 +53,8 @@ def is_identifier(name: str, numbers: np.ndarray | None, values: Any) -> bool:
     present = numbers[~np.isnan(numbers)]
     if not len(present) or (present != present.round()).any():
         return False
-    numbered = count >= max(10, 0.9 * len(numbers)) and np.ptp(present) + 1 == count
+    span = count if count < 20 else 1.5 * count  # Rows may have been left out since.
+    numbered = count >= max(10, 0.9 * len(numbers)) and np.ptp(present) < span
     return numbered or bool(_IDENTIFIER.fullmatch(name))
 
 
@@ -74,9 +76,9 @@ class Features:
         for name, categories in self.columns.items():
             column = frame[find_column(frame, name)]
             if categories is None:
-                parts.append(np.reshape(to_numbers(column, required=True), (-1, 1)))
+                parts.append(np.asarray(to_numbers(column, required=True))[:, None])
             else:
-                parts.append(_one_hot(to_labels(column), categories))
+                parts.append(_one_hot(to_labels(column, as_written=True), categories))
         return np.concatenate(parts, 1)
 
 

@@ -1,5 +1,6 @@
 """Reads a table as people save it, or says what is wrong with it."""
 
+import csv
 import dataclasses
 import io
 import re
@@ -32,6 +33,7 @@ class Format:
         skip_rows: Rows to skip at the top.
         encoding: Of a text file.
         missing: More words that mean a missing value.
+        usual_decimal: The mark in related files. If it is a comma, 1.250 is ambiguous.
     """
 
     sheet: str | None = None
@@ -40,6 +42,7 @@ class Format:
     skip_rows: int = 0
     encoding: str = "utf-8-sig"
     missing: Sequence[str] = ()
+    usual_decimal: str = "."
 
 
 def _text_rows(path: Path, form: Format) -> list[list[Any]]:
@@ -47,6 +50,8 @@ def _text_rows(path: Path, form: Format) -> list[list[Any]]:
 
     try:
         text = path.read_text(form.encoding)
+        if "\0" in text:  # As in UTF-16 with no byte-order mark.
+            raise UnicodeError
     except (UnicodeError, LookupError):
         raise ValueError(
             f"{path} is not {form.encoding.removesuffix('-sig')} text. Save it as UTF-8, or name "
@@ -58,8 +63,16 @@ def _text_rows(path: Path, form: Format) -> list[list[Any]]:
     if dialect is None and body.strip():
         raise ValueError(f"Cannot tell what separates the columns of {path}. Save it as CSV.")
     separator = dialect.delimiter if dialect and dialect.delimiter else ","
-    rows = clevercsv.reader(io.StringIO(body), delimiter=separator, quotechar='"')
-    return [[]] * form.skip_rows + list(rows)
+    rows: list[list[Any]] = [[]] * form.skip_rows
+    try:
+        rows.extend(
+            csv.reader(io.StringIO(body), delimiter=separator, strict=True, skipinitialspace=True)
+        )
+    except csv.Error as error:
+        raise ValueError(
+            f"{path}: row {len(rows) + 1} has a stray or open quote: {error}."
+        ) from None
+    return rows
 
 
 def _sheet_rows(path: Path, form: Format) -> list[list[Any]]:
@@ -89,6 +102,15 @@ def _is_number(cell: str) -> bool:
     return bool(re.fullmatch(r"[+-]?[\d.,]*\d[\d.,]*([eE][+-]?\d+)?", cell))
 
 
+def _sums_up(frame: pd.DataFrame) -> bool:
+    """Whether the last row holds a column's sum or mean, or a formula for it."""
+    text = frame.astype(str)
+    numbers = text.replace(",", ".", regex=True).apply(pd.to_numeric, errors="coerce")
+    above, last = numbers.iloc[:-1], numbers.iloc[-1]
+    matches = np.isclose(last, above.sum(), 5e-3) | np.isclose(last, above.mean(), 5e-3)
+    return bool((matches & (above.nunique() > 1)).any() or text.iloc[-1].str.startswith("=").any())
+
+
 def _frame(
     path: Path, rows: list[list[Any]], form: Format, expected: Sequence[str]
 ) -> pd.DataFrame:
@@ -112,13 +134,12 @@ def _frame(
                 f"{path}: row {number} has {len(row)} cells, but row {top} has {len(first)}. Mend "
                 "that row, or pass over a title with --skip-rows."
             )
-    opening = kept[last][0]
-    if _SUMMARY.fullmatch(as_text(opening)) and [r[0] for r in kept.values()].count(opening) == 1:
-        raise ValueError(f"{path}: row {last} is a summary ({opening!r}). Delete it.")
     frame = pd.DataFrame(list(kept.values()), list(kept), dtype=object).fillna("")
-    frame = frame.loc[:, (frame.to_numpy() != "").any(0)]
+    if _SUMMARY.fullmatch(as_text(frame.iloc[-1, 0])) and _sums_up(frame):
+        raise ValueError(f"{path}: row {last} is a summary of the rows above it. Delete it.")
     if form.header is False:
-        return frame.set_axis([str(column + 1) for column in frame.columns], axis=1)  # type: ignore[operator]
+        return frame.set_axis([str(column + 1) for column in range(frame.shape[1])], axis=1)
+    frame = frame.loc[:, (frame.to_numpy() != "").any(0)]
     names = [as_text(cell) for cell in frame.iloc[0]]
     words = {name.casefold() for name in names if not _is_number(name)}
     named = words & {name.casefold() for name in expected}
@@ -138,13 +159,20 @@ def _frame(
     return frame.iloc[1:].set_axis(names, axis=1)
 
 
-def _decimal_mark(frame: pd.DataFrame) -> str:
+def _decimal_mark(frame: pd.DataFrame, usual: str) -> str:
     cells = [cell for cell in frame.to_numpy().ravel() if isinstance(cell, str) and "," in cell]
     commas = [cell for cell in cells if _COMMA_DECIMAL.fullmatch(cell)]
-    if not commas:
+    if not commas and usual == ".":
         return "."
     texts = (cell for cell in frame.to_numpy().ravel() if isinstance(cell, str) and "." in cell)
-    pointed = next((cell for cell in texts if "," not in cell and _is_number(cell)), None)
+    points = [cell for cell in texts if "," not in cell and _is_number(cell)]
+    pointed = next(iter(points), None)
+    if not commas:
+        if points and all(re.fullmatch(_GROUPED["."], cell) for cell in points):
+            raise ValueError(
+                f"The point in {pointed!r} may mark decimals or thousands. Pass --decimal."
+            )
+        return "."
     if pointed or all(re.fullmatch(_GROUPED[","], cell) for cell in commas):
         raise ValueError(
             f"The comma in {commas[0]!r} may mark decimals or thousands"
@@ -172,19 +200,24 @@ def read_table(
     suffix = path.suffix.lower()
     if suffix in (".parquet", ".pq"):
         frame = pd.read_parquet(path).rename(columns=as_text)
+        frame = frame.reset_index() if any(frame.index.names) else frame
         frame.index = pd.RangeIndex(1, len(frame) + 1)
     else:
         rows = (_sheet_rows if suffix in _WORKBOOKS else _text_rows)(path, form)
         frame = _frame(path, rows, form, expected)
     if (twice := frame.columns[frame.columns.duplicated()]).size:
         raise ValueError(f"{path} has two columns named {twice[0]!r}. Rename one.")
-    frame.attrs = {"decimal": form.decimal or _decimal_mark(frame), "missing": tuple(form.missing)}
+    frame.attrs = {
+        "decimal": form.decimal or _decimal_mark(frame, form.usual_decimal),
+        "missing": tuple(form.missing),
+    }
     return frame
 
 
-def to_labels(column: pd.Series) -> pd.Series:
-    """The cells as text, with None where they are missing."""
-    absent = {*_MISSING, *(word.casefold() for word in column.attrs.get("missing", ()))}
+def to_labels(column: pd.Series, *, as_written: bool = False) -> pd.Series:
+    """The cells as text, with None where they are missing. `as_written` keeps words like NA."""
+    usual = ("",) if as_written else _MISSING
+    absent = {*usual, *(word.casefold() for word in column.attrs.get("missing", ()))}
     texts = (as_text(cell) for cell in column.astype(object).where(column.notna(), ""))
     labels = [None if text.casefold() in absent else text for text in texts]
     return pd.Series(labels, column.index, object, column.name)
@@ -231,7 +264,9 @@ def _parse(column: pd.Series, mark: str, required: bool) -> np.ndarray | None:
     parsed = list(map(parse, column, labels))
     strays = labels[[value is None for value in parsed]]
     if strays.empty:
-        return np.array(parsed, float)
+        codes = [parse(word, word) for word in column.attrs.get("missing", ())]  # Such as -999.
+        values = np.array(parsed, float)
+        return np.where(np.isin(values, np.array(codes, float)), np.nan, values)
     numbers = sum(value is not None and not np.isnan(value) for value in parsed)
     dressed = strays.str.fullmatch(_DRESSED_NUMBER).sum()
     if required or 2 * (numbers + dressed) > numbers + len(strays):

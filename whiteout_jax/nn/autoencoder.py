@@ -50,8 +50,10 @@ class AutoEncoder(nnx.Module):
         self.hidden_bias = nnx.Param(jnp.zeros(hidden))
         self.output_bias = nnx.Param(jnp.zeros(inputs))
         key = noise_key(rngs)
-        self.input_hook = nnx.data(input_noise and NoisyMap(input_noise, derive(key, 0)))
-        self.hidden_hook = nnx.data(hidden_noise and NoisyMap(hidden_noise, derive(key, 1)))
+        self.input_hook, self.hidden_hook = (
+            nnx.data(None if noise is None else NoisyMap(noise, derive(key, index)))
+            for index, noise in enumerate((input_noise, hidden_noise))
+        )
 
     @property
     def decoder_kernel(self) -> Array:

@@ -25,7 +25,7 @@ def _observe(
     model: Any, args: Any, kwargs: Any, measure: Callable[..., Any]
 ) -> dict[str, list[Any]]:
     """`measure(noise, key, x, w, op)` at each call of each noisy layer, given clean inputs."""
-    records = collections.defaultdict(list)
+    records: dict[str, list[Any]] = collections.defaultdict(list)
 
     def tap(path: str) -> Tap:
         def record(noise: Noise, key: Array, x: Array, w: Array, op: Op) -> Array:

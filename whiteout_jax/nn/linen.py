@@ -60,10 +60,11 @@ def _call_with(noisy: Callable[..., Array], module: Any, call: Any, args: Any, k
     if isinstance(module, nn.Einsum):  # It has no hook, so add what the noise would change.
         out, given = call(), {**dict(zip(("inputs", "einsum_str"), args, strict=False)), **kwargs}
         kernel = nn.unbox(module.get_variable("params", "kernel"))
+        operands: Any = module.promote_dtype(given["inputs"], kernel, dtype=module.dtype)
         x, w, op = adapters.einsum(
             jnp.einsum,
-            (given.get("einsum_str") or module.einsum_str).replace(" ", ""),
-            *module.promote_dtype(given["inputs"], kernel, dtype=module.dtype),
+            str(given.get("einsum_str") or module.einsum_str).replace(" ", ""),
+            *operands,
             precision=module.precision,
         )
         return out + (noisy(x, w, op) - op(x, w)).astype(out.dtype)

@@ -18,7 +18,9 @@ def traced_leaves(tree: Any) -> tuple[list[Any], Callable[[list[Any]], Any]]:
 
     def rebuild(arrays: list[Any]) -> Any:
         source = iter(arrays)
-        return structure.unflatten(next(source) if hasattr(a, "dtype") else a for a in leaves)
+        return jax.tree.unflatten(
+            structure, (next(source) if hasattr(a, "dtype") else a for a in leaves)
+        )
 
     return [leaf for leaf in leaves if hasattr(leaf, "dtype")], rebuild
 

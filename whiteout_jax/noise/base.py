@@ -118,6 +118,7 @@ class Noise:
         return dataclasses.replace(self, **changes)  # type: ignore[type-var]
 
     def __eq__(self, other: object) -> bool:
+        shape: Any
         (mine, shape), (theirs, other_shape) = jax.tree.flatten(self), jax.tree.flatten(other)
         return shape == other_shape and all(map(np.array_equal, mine, theirs))
 
@@ -181,7 +182,7 @@ class GaussianNoise(Noise):
     """
 
     drawn_per: ClassVar[str | None] = "connection"
-    mode: Mode = static("additive", kw_only=True)
+    mode: Mode = static(default="additive", kw_only=True)
 
     def __post_init__(self) -> None:
         if self.mode not in ("additive", "multiplicative"):

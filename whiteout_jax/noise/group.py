@@ -35,10 +35,10 @@ class GroupLasso(GaussianNoise):
     """
 
     sigma2: Number
-    groups: Sequence[Any] | None = static(None)
+    groups: Sequence[Any] | None = static(default=None)
     K: Sequence[Array] | None = None
-    whole: bool = static(False)
-    axis: int | tuple[int, ...] | None = static(None)
+    whole: bool = static(default=False)
+    axis: int | tuple[int, ...] | None = static(default=None)
     eps: Number = EPS
 
     def validate(self) -> None:

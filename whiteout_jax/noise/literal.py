@@ -36,7 +36,7 @@ class PerConnection(Noise):
 
     drawn_per: ClassVar[str | None] = "connection"
     noise: GaussianNoise
-    sampler: Sampler = static(jax.random.normal)
+    sampler: Sampler = static(default=jax.random.normal)
 
     def validate(self) -> None:
         require_gaussian(self.noise, "PerConnection")

@@ -46,7 +46,7 @@ def _surface(result: Any) -> tuple[pd.DataFrame, str, bool]:
 
 
 def score_surface(result: Any) -> Figure:
-    """Each setting's mean validation score, for a `sweep`, `tune` or `compare`. Darker is better."""
+    """Each setting's validation score, for a `sweep`, `tune` or `compare`. Darker is better."""
     cells, metric, maximize = _surface(result)
     figure, axes = _figure(1.3 + 0.33 * len(cells))
     merit = cells.to_numpy(float) * (1 if maximize else -1)

@@ -29,7 +29,7 @@ class Comparison:
 
     Attributes:
         verdict: The conclusion in words.
-        winner: "whiteout" if it reliably beats every rival, a rival that reliably beats it, or None.
+        winner: "whiteout" if it reliably beats every rival, a rival that so beats it, or None.
         recommended: The method of `model`: the best on average, but for scikit-learn estimators.
         metric: The metric of the verdict.
         scores: Every metric, by method and outer fold. "baseline" is a constant guess.
@@ -87,7 +87,7 @@ def assess(
     if hasattr(method, "fit"):
         answers = [estimator_answers(problem, method, *split, recipe) for split in splits]
     elif method == verdict.BASELINE:
-        # From all rows: the majority of a training fold is, by construction, rarer in its test fold.
+        # From all rows: a training fold's majority is, by construction, rarer in its test fold.
         targets = np.eye(len(problem.classes))[problem.y] if problem.classes else problem.y
         guess = np.average(targets, 0, problem.weight)
         answers = [np.broadcast_to(guess, (len(test), *guess.shape)) for _, test in splits]
@@ -159,7 +159,8 @@ def compare(
     scores = pd.concat(frames, names=["method", "fold"])
     by_fold = pd.DataFrame({name: frame[metric] for name, frame in frames.items()})
     ratio = float(np.mean([len(test) / len(train) for train, test in splits]))
-    words, winner, differences = verdict.conclude(by_fold, metric, ratio, level)
+    skill = scores.balanced_accuracy.unstack("method") if metric == "f1" else None
+    words, winner, differences = verdict.conclude(by_fold, metric, ratio, level, skill)
     means = by_fold[[name for name in every if not hasattr(every[name], "fit")]].mean().fillna(0)
     best = str(means.idxmin() if metric in verdict.LOWER_IS_BETTER else means.idxmax())
     model = tuning.model

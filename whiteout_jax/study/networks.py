@@ -191,14 +191,12 @@ def select_networks(
     rows, inputs = problem.x.shape
     table = _candidates(method, recipe, inputs)
     if baseline is not None:
-        table.loc[len(table)] = [-1, baseline]
+        table = pd.DataFrame([*table.to_dict("records"), {"level": -1, "candidate": baseline}])
     held = [
         HeldOut(problem, problem.split(training, recipe.folds, recipe.seed + number), recipe)
         for number, training in enumerate(trainings)
     ]
-    network = recipe.network(
-        max(map(len, trainings)), inputs, problem.classes and len(problem.classes)
-    )  # type: ignore[arg-type]
+    network = recipe.network(max(map(len, trainings)), inputs, len(problem.classes or ()))
     selection = _Selection(held, table.level.to_numpy(), recipe, baseline is not None)
     # A refit has no rows left to validate on, so it is given a spare copy of the first.
     x, y, weight = (np.concatenate([a, a[:1]]) for a in (problem.x, problem.y, problem.weight))

@@ -121,7 +121,10 @@ class Problem:
         y, inferred = _target(frame[target], task, target in categorical)
         present, notes = y.notna().to_numpy(), []
         if not present.all():
-            notes.append(f"{(~present).sum()} rows with no {target!r} were left out.")
+            notes.append(
+                f"{(~present).sum()} rows with no {target!r} were left out. If NA or the like is a "
+                "class, pass the target to --categorical."
+            )
         frame, y = frame[present], y[present]
         members = None if groups is None else _groups(frame[groups])
         inputs = frame.drop(columns=[target, *ignore, *([groups] if groups else [])])
@@ -156,7 +159,7 @@ def _require_classes(count: int) -> None:
 
 
 def _groups(column: pd.Series) -> np.ndarray:
-    labels = to_labels(column)
+    labels = to_labels(column, as_written=True)
     if labels.isna().any():
         raise ValueError(f"Column {column.name!r} names no group in row {labels.isna().idxmax()}.")
     return labels.str.casefold().to_numpy()  # Joining two groups is safe, and parting one is not.
@@ -167,7 +170,7 @@ def _target(column: pd.Series, task: Task | None, as_written: bool) -> tuple[pd.
     if task == "regression" or not (as_written or column.dtype == bool):
         numbers = to_numbers(column, required=task == "regression")
     if numbers is None:
-        labels = to_labels(column)
+        labels = to_labels(column, as_written=as_written)
         distinct_labels(labels, as_written=as_written)
         return labels, "classification"
     values = pd.Series(numbers, column.index)
@@ -188,10 +191,13 @@ def choose_features(
     for name, column in frame.items():
         name = str(name)
         numbers = None if name in categorical else to_numbers(column)
-        values = to_labels(column) if numbers is None else pd.Series(numbers, column.index)
-        declared = name in keep or name in categorical or column.dtype == "category"
-        if declared or not is_identifier(name, numbers, values):
-            as_written = name in categorical or column.dtype == "category"
+        as_written = name in categorical or column.dtype == "category"
+        values = (
+            to_labels(column, as_written=as_written)
+            if numbers is None
+            else pd.Series(numbers, column.index)
+        )
+        if name in keep or as_written or not is_identifier(name, numbers, values):
             columns[name] = (
                 distinct_labels(values, as_written=as_written) if numbers is None else None
             )

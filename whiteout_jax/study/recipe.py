@@ -62,7 +62,7 @@ class Recipe:
         if self.class_weight not in (None, "balanced"):
             raise ValueError(f"class_weight must be None or 'balanced', not {self.class_weight!r}.")
 
-    def network(self, rows: int, inputs: int, classes: int | None) -> "Network":
+    def network(self, rows: int, inputs: int, classes: int) -> "Network":
         epochs, batch_size, steps = self.epochs, None, self.epochs
         if rows > _FULL_BATCH_ROWS:
             epochs, batch_size = math.ceil(epochs * (_BATCH_ROWS / rows) ** 0.5), _BATCH_ROWS

@@ -36,7 +36,7 @@ class TuneResult:
     notes: list[str]
 
     @property
-    def best(self) -> dict[str, Any]:
+    def best(self) -> dict[Any, Any]:
         """The best setting, as `WhiteoutClassifier` and `WhiteoutRegressor` take it."""
         return self.table[["sigma2", "lam", "gamma", "mode", "hidden_lam"]].iloc[0].to_dict()
 

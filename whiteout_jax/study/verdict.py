@@ -63,17 +63,28 @@ def _listed(names: Sequence[str] | pd.Index) -> str:
 
 
 def conclude(
-    by_fold: pd.DataFrame, metric: str, held_out_ratio: float, level: float
+    by_fold: pd.DataFrame,
+    metric: str,
+    held_out_ratio: float,
+    level: float,
+    skill_by_fold: pd.DataFrame | None = None,
 ) -> tuple[str, str | None, pd.DataFrame]:
-    """From folds x methods to the verdict, the winner if any, and whiteout's gain over each."""
+    """From folds x methods to the verdict, the winner if any, and whiteout's gain over each.
+
+    `skill_by_fold` is another score to test against chance, where guessing beats a constant.
+    """
     merit = -by_fold if metric in LOWER_IS_BETTER else by_fold
     methods = merit.drop(columns=BASELINE)
     gains = paired(
         methods.drop(columns="whiteout").rsub(merit.whiteout, axis=0), held_out_ratio, level
     )
-    skill = paired(methods.sub(merit[BASELINE], axis=0), held_out_ratio, level)
+    tested = merit if skill_by_fold is None else skill_by_fold
+    skill = paired(tested[methods.columns].sub(tested[BASELINE], axis=0), held_out_ratio, level)
     means, name = by_fold.mean(), metric.replace("_", " ")
-    figures = f"Whiteout's {name} is {means['whiteout']:.3g}, against {means[BASELINE]:.3g} for a constant guess."
+    figures = (
+        f"Whiteout's {name} is {means['whiteout']:.3g}, against {means[BASELINE]:.3g} for a "
+        "constant guess."
+    )
     if not ((skill.p < level) & (skill.difference > 0)).any():
         return f"Cannot tell: no method does reliably better than chance. {figures}", None, gains
     clear = gains[gains.p < level]

@@ -69,7 +69,7 @@ def _gaussian_cdf(mean: Array, variance: Array) -> Moments:
 
 def _sigmoid(mean: Array, variance: Array) -> Moments:
     scales = [(share, 1 / jnp.sqrt(variance + own)) for share, own in _LOGISTIC]
-    value = sum(share * gaussian_cdf(mean * scale) for share, scale in scales)
+    value: Any = sum(share * gaussian_cdf(mean * scale) for share, scale in scales)
     slope = sum(share * scale * _pdf(mean * scale) for share, scale in scales)
     return value, jnp.maximum(value * (1 - value) - slope, 0)  # As σ² = σ - σ'.
 
@@ -81,10 +81,10 @@ def _tanh(mean: Array, variance: Array) -> Moments:
 
 def expected_softplus(mean: Array, variance: Array) -> Array:
     """E log(1 + exp(u)) for a normal u. Unlike quadrature, it holds at any variance."""
-    return sum(share * _relu(mean, variance + own)[0] for share, own in _LOGISTIC)
+    return jnp.asarray(sum(share * _relu(mean, variance + own)[0] for share, own in _LOGISTIC))
 
 
-_CLOSED_FORMS = {
+_CLOSED_FORMS: dict[Any, Callable[[Array, Array], Moments]] = {
     jax.nn.relu: _relu,
     gaussian_cdf: _gaussian_cdf,
     jax.scipy.stats.norm.cdf: _gaussian_cdf,

@@ -133,7 +133,7 @@ def _solve(
     stiffness = (share @ centred**2).reshape(column) + reach * noise.smooth(coef + 1)
     metric = (jnp.where(stiffness > 0, stiffness, 1), jnp.ones_like(intercept))
 
-    def inner(a: Any, b: Any, weights: Any = metric) -> Array:
+    def inner(a: Any, b: Any, weights: Any = metric) -> Any:
         return sum((p * q * m).sum() for p, q, m in zip(a, b, weights, strict=True))
 
     def minus(a: Any, b: Any) -> Any:

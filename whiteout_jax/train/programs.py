@@ -139,7 +139,9 @@ class Program:
         out_structures = []
 
         def flat(*leaves: Any) -> list[Any]:
-            out, out_structure = jax.tree.flatten(self._function(*structure.unflatten(leaves)))
+            out, out_structure = jax.tree.flatten(
+                self._function(*jax.tree.unflatten(structure, leaves))
+            )
             out_structures.append(out_structure)
             return out
 

@@ -110,6 +110,7 @@ def shrinker(model: nnx.Module, kappas: dict[str, Array]) -> Shrink:
         if path not in layers:
             return w - step * direction
         turn = layers[path].facing_noise
-        return turn(shrink(layers[path].hook.noise, *map(turn, (w, direction, step)), kappas[path]))
+        noise = layers[path].hook.noise
+        return turn(shrink(noise, turn(w), turn(direction), turn(step), kappas[path]))
 
     return step_parameter

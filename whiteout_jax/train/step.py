@@ -46,7 +46,7 @@ class Learner:
         self.model.train()
         self.optimizer, self.objective = optimizer, objective
         self._filters = (nnx.RngKey, nnx.RngCount, Clock, Setting, nnx.Intermediate, trainable, ...)
-        parts = nnx.split(self.model, *self._filters)
+        parts: Any = nnx.split(self.model, *self._filters)
         self._graph, self._keys, self._counts, self._clocks, *self._fixed = parts[:-2]
         self._initial = parts[-2:]
 
@@ -62,7 +62,7 @@ class Learner:
             keys = [keys_like(old, sampling.derive(key, index)) for index, old in enumerate(keys)]
         counts = jax.tree.map(jnp.zeros_like, self._counts)
         clocks = jax.tree.map(lambda clock: jnp.full_like(clock, state.step), self._clocks)
-        parts = (structure.unflatten(keys), counts, clocks, *self._fixed)
+        parts = (jax.tree.unflatten(structure, keys), counts, clocks, *self._fixed)
         return nnx.merge(self._graph, *parts, state.params, state.carried, copy=True)
 
     def step(self, state: TrainState, batch: Batch, key: Array) -> tuple[TrainState, Array]:

@@ -150,21 +150,23 @@ def lift(
     return call
 
 
-def pack(todo: np.ndarray, shape: Shape, devices: int) -> list[tuple[np.ndarray, ...]]:
+def pack(todo: np.ndarray, shape: Shape, devices: int) -> list[Any]:
     """Cuts the true entries of a settings x replicas mask into chunks of one shape.
 
     Returns:
         For each chunk its settings (rows x width), its replicas (rows), and which of its fits
         are wanted. The others repeat a wanted one, so that the last chunk needs no new program.
     """
-    settings, replicas, real = [], [], []
+    settings: list[Any] = []
+    replicas: list[Any] = []
+    real: list[Any] = []
     for replica in np.flatnonzero(todo.any(0)):
         chosen = np.flatnonzero(todo[:, replica])
         slots = np.arange(math.ceil(len(chosen) / shape.width) * shape.width)
         settings.append(chosen[np.minimum(slots, len(chosen) - 1)].reshape(-1, shape.width))
         real.append((slots < len(chosen)).reshape(-1, shape.width))
         replicas.append(np.full(len(real[-1]), replica))
-    all_settings, all_replicas, all_real = map(np.concatenate, (settings, replicas, real))
+    all_settings, all_replicas, all_real = (np.concatenate(a) for a in (settings, replicas, real))
     height, chunks = shape.rows * devices, []
     for first in range(0, len(all_replicas), height):
         slots = np.arange(first, first + height)

@@ -164,6 +164,7 @@ class Engine:
                 while (left := todo[stack.members] & ~job.finished).any():
                     self._run_stack(job, left, widest)
         self._share(stage, wanted)
+        self.store.find_parts()
 
     def _state_epochs(self, limit: int) -> np.ndarray:
         epochs = np.zeros(self.outputs.done.shape[1:], np.int32)

@@ -4,6 +4,7 @@ import dataclasses
 import itertools
 import math
 import numbers
+import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
@@ -51,7 +52,7 @@ class Stack:
         pairs = zip(self.leaves, self.varies, strict=True)
         return [leaf[0] for leaf, varies in pairs if _is_traced(leaf) and not varies]
 
-    def assemble(self, varying: Sequence[Array], constant: Sequence[Array]) -> Any:
+    def assemble(self, varying: Sequence[Any], constant: Sequence[Any]) -> Any:
         sources = {True: iter(varying), False: iter(constant)}
         return self.structure.unflatten(
             next(sources[varies]) if _is_traced(leaf) else leaf
@@ -94,7 +95,7 @@ def label(value: Any) -> Any:
         return value.item()
     if isinstance(value, numbers.Real | str):
         return value
-    return getattr(value, "__name__", None) or repr(value)
+    return getattr(value, "__name__", None) or re.sub(r" at 0x[0-9a-f]+", "", repr(value))
 
 
 def _labels(values: Iterable[Any]) -> list[Any]:
@@ -212,10 +213,12 @@ def grid(make: Callable[..., Any] | Sequence[Any], /, **axes: Any) -> Grid:
     varied = {name: axis for name, values in axes.items() if (axis := _axis(values)) is not None}
     inner = [n for a in varied.values() if isinstance(a, Grid) for n in (*a.dims, *a.coords)]
     dims: dict[str, list[Any]] = {}
-    coords = {}
+    coords: dict[str, tuple[str, list[Any]]] = {}
     for name, axis in varied.items():
         if not isinstance(axis, Grid):
-            dims[name] = _labels(axis)
+            dims[name] = labels = _labels(axis)
+            if isinstance(next(iter(labels), 0), str) and len(set(labels)) < len(labels):
+                dims[name] = [f"{index}: {text}" for index, text in enumerate(labels)]
             continue
         clashes = any(inner.count(n) > 1 or n in varied for n in (*axis.dims, *axis.coords))
         prefix = f"{name}_" if clashes else ""
@@ -244,7 +247,7 @@ def random_grid(make: Callable[..., Any], size: int, /, *, key: Array | int, **a
         if isinstance(spec, tuple):
             if len(spec) != 2 or not 0 < spec[0] < spec[1]:
                 raise ValueError(f"{name} needs a range with 0 < low < high, not {spec}.")
-            drawn[name] = np.exp(rng.uniform(*np.log(spec), size)).tolist()
+            drawn[name] = np.exp(rng.uniform(np.log(spec[0]), np.log(spec[1]), size)).tolist()
         elif hasattr(spec, "rvs"):
             drawn[name] = spec.rvs(size, random_state=rng).tolist()
         elif (values := _axis(spec)) is not None:

@@ -51,7 +51,7 @@ def split_table(
         except ValueError as error:
             raise ValueError(f"validation must be shaped like x and y: {error}") from None
         every = np.arange(rows + validation.count)
-        return [Fold(Rows(*both, len(every)), every[:rows], every[rows:])]
+        return [Fold(Rows._make((*both, len(every))), every[:rows], every[rows:])]
     if isinstance(folds, int | np.integer):
         units = folding.bind(folding.copies(*jax.tree.leaves((table.x, table.y))), groups)
         labels = table.y.reshape(rows, -1) if stratify else None

@@ -131,7 +131,7 @@ class SweepResult:
         rows = self._training.load(0, "validation")
         assert rows is not None
 
-        def strength(setting: Any, _: Array, x: Any) -> Array:
+        def strength(setting: Any, _: Array, x: Any) -> Any:
             plain = objectives.evaluation_copy(self._training.build(setting, initial_rngs(key)))
             noisy = nnx.clone(plain)
             noisy.set_attributes(deterministic=False, raise_if_not_found=False)

@@ -89,7 +89,7 @@ class Alternating:
         for _ in range(self.cycles):
             before = list(point)
             for axis in range(len(shape)):
-                line = numbers[*point[:axis], :, *point[axis + 1 :]]
+                line = np.moveaxis(numbers, axis, -1)[tuple(np.delete(point, axis))]
                 engine.run(_only(engine, line), keep=keep)
                 ranked = criterion.ranking(engine)
                 for best in ranked[np.isin(ranked, line)][:1]:

@@ -38,6 +38,10 @@ class Store:
         self._lock = threading.RLock()
         self._parts: dict[str, sqlite3.Connection] = {}
         self._own: sqlite3.Connection | None = None
+        self.find_parts()
+
+    def find_parts(self) -> None:
+        """Opens the files that other processes have made since."""
         for path in sorted(self.directory.glob("sweep-*.sqlite")) if self.directory else ():
             self._connect(str(path))
 

@@ -113,8 +113,10 @@ def sweep(
         folds = list(folds) if hasattr(folds, "__next__") else folds
         seed = int(jax.random.key_data(key).sum())
         by_table = [
-            replicas.split_table(table, folds, groups, held, classifies, seed)
-            for table, held in zip(tables, held_out or [None] * len(tables), strict=True)
+            replicas.split_table(
+                table, folds, groups, held_out[i] if held_out else None, classifies, seed
+            )
+            for i, table in enumerate(tables)
         ]
     sizes = {"dataset": len(tables), "seed": seeds, "fold": len(by_table[0])}
     places = np.array(list(itertools.product(*map(range, sizes.values()))))
@@ -145,9 +147,10 @@ def sweep(
 
     def identity() -> dict[str, str]:
         splits = [part for table in by_table for fold in table for part in fold[1:]]
+        streamed = [storage.digest(*jax.tree.leaves(b)) for b in stream(0)] if stream else []
         first = jax.tree.leaves((training.load(0, "train"), training.load(0, "validation")))
         return {
-            "data": storage.digest(*jax.tree.leaves((tables, held_out, sample))),
+            "data": storage.digest(*jax.tree.leaves((tables, held_out)), *streamed),
             "folds or key": storage.digest(*splits),
             "epochs, search or batch size": repr((training.stops, batch_size)),
             "standardising": storage.digest(*first),

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import importlib.metadata
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -122,7 +123,7 @@ class Training:
 
     def describe(self, member: Member) -> str:
         if self.token:
-            return repr((self.token, jax.tree.structure(member.setting)))
+            return repr((self.token, importlib.metadata.version("whiteout_jax")))
         numbers, rebuild = traced_leaves(member)
 
         def sketch(numbers: Any, held_out: Rows) -> Any:

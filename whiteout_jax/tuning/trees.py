@@ -35,4 +35,10 @@ def leaf_name(path: Any) -> str:
 
 def fill(template: Any, arrays: Arrays) -> Any:
     """Undoes `named_arrays`."""
-    return jax.tree.map_with_path(lambda p, like: arrays[leaf_name(p)].astype(like.dtype), template)
+
+    def restore(path: Any, like: Any) -> Any:
+        if jax.dtypes.issubdtype(like.dtype, jax.dtypes.prng_key):
+            return jax.random.wrap_key_data(jnp.asarray(arrays[leaf_name(path)]), dtype=like.dtype)
+        return arrays[leaf_name(path)].astype(like.dtype)
+
+    return jax.tree.map_with_path(restore, template)
