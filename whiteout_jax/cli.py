@@ -2,6 +2,7 @@
 
 import argparse
 import dataclasses
+import gc
 import importlib.metadata
 import os
 import re
@@ -178,6 +179,14 @@ def _predict(args: argparse.Namespace, argv: Sequence[str]) -> None:
         print(f"Empty rows get no prediction: {str(empty[:20])[1:-1]}", file=sys.stderr)
     predictions = model.predict(frame, probabilities=args.probabilities)
     predictions.map(_inert).to_csv(sys.stdout, index=False, lineterminator="\n")
+
+
+def run() -> int:
+    """The installed command."""
+    gc.set_threshold(200_000)  # Importing and tracing make millions of objects, and little garbage.
+    code = main()
+    gc.freeze()  # Or the interpreter would walk through them all before it exits.
+    return code
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -1,5 +1,6 @@
 """Cross-validation splits that keep related rows together."""
 
+import threading
 import warnings
 from collections.abc import Iterable
 from typing import Any
@@ -8,6 +9,7 @@ import numpy as np
 import pandas as pd
 
 Split = tuple[np.ndarray, np.ndarray]
+_WARNINGS = threading.Lock()  # Warning filters are global, and two threads may make folds.
 
 
 def copies(*arrays: Any) -> np.ndarray:
@@ -52,7 +54,7 @@ def make_folds(units: np.ndarray, labels: np.ndarray | None, folds: int, seed: i
         labels = np.unique(labels, return_inverse=True)[1].reshape(-1)
     options = {"n_splits": folds, "shuffle": True, "random_state": seed % 2**32}
     fold_of = np.empty(len(first), int)
-    with warnings.catch_warnings():
+    with _WARNINGS, warnings.catch_warnings():
         warnings.filterwarnings("ignore", "The least populated class|The number of unique classes")
         if labels is None or np.bincount(labels[first]).max() < folds:
             parts = model_selection.KFold(**options).split(first)

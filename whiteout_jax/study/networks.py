@@ -1,5 +1,6 @@
 """Chooses and refits a network method's settings, within each of several training sets at once."""
 
+import concurrent.futures
 import dataclasses
 import functools
 from collections.abc import Sequence
@@ -300,9 +301,7 @@ def select_blends(
 
     def select(part: str, method: Any, recipe: Recipe, **more: Any) -> list[Selected]:
         folder = directory and directory / part
-        return select_networks(
-            problem, method, trainings, recipe, directory=folder, progress=progress, **more
-        )
+        return select_networks(problem, method, trainings, recipe, directory=folder, **more)
 
     def blend(deep: Selected, flat: Selected) -> Selected:
         assert deep.held and deep.answers is not None and flat.answers is not None
@@ -310,6 +309,9 @@ def select_blends(
         share = float(_LINEAR_SHARES[deep.held.error(mixes).argmin()])
         return dataclasses.replace(deep, model=deep.model.blended(flat.model, share))
 
-    networks = select("network", method, recipe, baseline=baseline)
-    flat = select("linear", for_linear(method), dataclasses.replace(recipe, hidden=0, refits=1))
-    return list(map(blend, networks, flat))
+    linear = dataclasses.replace(recipe, hidden=0, refits=1)
+    # The linear sweep is mostly compilation, which uses one core, so it runs beside the other.
+    with concurrent.futures.ThreadPoolExecutor(1) as pool:
+        flat = pool.submit(select, "linear", for_linear(method), linear, progress=False)
+        networks = select("network", method, recipe, baseline=baseline, progress=progress)
+        return list(map(blend, networks, flat.result()))
