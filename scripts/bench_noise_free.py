@@ -1,6 +1,6 @@
 """Noise-free training beside sampling: speed, error, exact zeros and the feature ranking.
 
-    python scripts/bench_noise_free.py PART [DATA_DIR]
+    python scripts/bench_noise_free.py PART [DATA_DIR [LAMBDA]]
 
 PART is speed, error, sparsity (which writes docs/img/sparsity.png), ranking or jitter.
 """
@@ -36,11 +36,10 @@ def network(x, y):
 
 
 def both_layers(sigma2, lam=0.1):
-    # Noise on the hidden units stops the first layer from outgrowing its own.
     return {0: wj.Whiteout(sigma2, lam), 1: wj.Whiteout(sigma2, 1.0, mode="multiplicative")}
 
 
-def speed(data_dir=None):
+def speed(data_dir=None, lam="0.3"):
     """Each objective takes its best learning rate, for each length of training."""
     for name, x, y, units in data_sets(data_dir):
         splits = [s for seed in range(2) for s in folding.make_folds(units, y, 5, seed)]
@@ -53,7 +52,7 @@ def speed(data_dir=None):
                     return optax.adam(optax.cosine_decay_schedule(setting["rate"], epochs))
 
                 def build(setting, rngs):
-                    return network(x, y)(both_layers(0.01, 0.3), rngs)
+                    return network(x, y)(both_layers(0.01, float(lam)), rngs)
 
                 return wj.sweep(
                     build, grid, x, y, optimizer=adam, epochs=epochs, objective=objective, **options
@@ -109,7 +108,7 @@ def error(data_dir=None):
 def sparsity(data_dir=None):
     """Inner folds choose the strongest σ² that costs them under a point. Outer folds score it."""
     figure = Figure((8, 3), layout="tight")
-    strengths = [0.0, 0.1, 0.3, 1.0, 2.0, 4.0, 8.0, 16.0]
+    strengths = [0.0, 0.15, 0.5, 1.5, 4.0, 10.0, 25.0, 60.0]
     for axes, (name, x, y, units) in zip(figure.subplots(1, 2), data_sets(data_dir), strict=True):
         outer = folding.make_folds(units, y, 5, 0)
         inner = [
@@ -119,13 +118,16 @@ def sparsity(data_dir=None):
         ]
 
         def build(sigma2, rngs, x=x, y=y):
-            return network(x, y)({**both_layers(0.0), 0: wj.Whiteout(sigma2, 0.1)}, rngs)
+            return network(x, y)(
+                {0: wj.Whiteout(sigma2, 0.03), 1: wj.Whiteout.ridge(0.1, mode="multiplicative")},
+                rngs,
+            )
 
-        optimizer = wj.proximal(optax.cosine_decay_schedule(0.02, 300))
+        optimizer = wj.proximal(optax.cosine_decay_schedule(0.03, 400), b2=0.9)
         options = {
             "optimizer": optimizer,
             "objective": wj.NoiseFree,
-            "epochs": 300,
+            "epochs": 400,
             "key": 0,
             "standardize": True,
         }

@@ -57,11 +57,11 @@ def halving(data_dir=None):
         timed(build, grid, x, y, epochs=1, **options)
         full, full_time = timed(build, grid, x, y, epochs=5400, **options)
         table = full.table()
-        for search in (wj.Halving(), wj.Halving(4)):
+        for search in (wj.Halving(), wj.Halving(3), wj.Halving(6, 2)):
             result, spent = timed(build, grid, x, y, epochs=5400, search=search, **options)
             print(
-                f"{name} {search}: {table['mean'][result.best_index]:.3f} against "
-                f"{full.best_score:.3f} (se {table.se.iloc[0]:.3f}), in {spent:.1f} s against "
+                f"{name} {search}: {table['mean'][result.best_index]:.4f} against "
+                f"{full.best_score:.4f} (se {table.se.iloc[0]:.4f}), in {spent:.1f} s against "
                 f"{full_time:.1f} s ({spent / full_time:.2f})",
                 flush=True,
             )

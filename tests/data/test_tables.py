@@ -83,6 +83,7 @@ def test_workbooks_and_parquet_give_the_same_table(tmp_path):
         (CLEAN.replace("tiny", ""), "column 2 has no name", None),
         (CLEAN.replace("red,yes", "red,YES"), "both 'YES' and 'yes'", None),
         (CLEAN + "Total,6.5e-09,,\n", "row 6 is a summary", None),
+        (CLEAN.replace("red,yes", "red,yes."), "both 'yes' and 'yes.'", None),
         (CLEAN.replace("yes", "no"), "only one class", None),
         (CLEAN.replace("label", "lable"), "no column 'label'.*'lable'", None),
         (CLEAN.split("\n")[0], "no rows", None),
@@ -148,6 +149,11 @@ def test_a_row_number_with_gaps_is_still_one(rng):
     frame = pd.DataFrame({"No": np.arange(40), "x": rng.random(40), "y": rng.random(40)})
     frame.loc[[7, 20], "y"] = np.nan
     assert list(wj.Problem.from_table(frame, "y").features.columns) == ["x"]
+
+
+def test_invisible_differences_make_no_new_category(tmp_path):
+    text = "town,label\nS\u00e3o Paulo,a\nSa\u0303o\u00a0Paulo,b\nRio,a\n"
+    assert load(tmp_path, text).features.columns == {"town": ["Rio", "S\u00e3o Paulo"]}
 
 
 def test_words_that_only_look_special_can_be_data(tmp_path):

@@ -91,7 +91,7 @@ def test_compare_finds_a_planted_difference_and_saves_a_model(tmp_path, capsys):
         "dropout",
         "shakeout",
         "weight decay",
-        "none",
+        "no regularisation",
         "linear",
     ]
     assert (

@@ -163,7 +163,7 @@ def test_halving_carries_survivors_on(blobs, monkeypatch):
     monkeypatch.setattr(
         Training, "advance", lambda *args: spans.append(args[-2:]) or advance(*args)
     )
-    halved = run(blobs, grid, epochs=90, search=wj.Halving(), select="loss")
+    halved = run(blobs, grid, epochs=90, search=wj.Halving(3), select="loss")
     assert halved.curves.finished.all(["seed", "fold"]).sum("sigma2").values.tolist() == [9, 3, 1]
     measured = halved.curves.loss
     np.testing.assert_allclose(

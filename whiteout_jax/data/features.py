@@ -3,13 +3,14 @@
 import dataclasses
 import difflib
 import re
+import unicodedata
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from whiteout_jax.data.tables import to_labels, to_numbers
+from whiteout_jax.data.tables import as_text, to_labels, to_numbers
 
 _IDENTIFIER = re.compile(
     r"(?i:(.*[\W_])?(id|uuid|identifier)|id[\W_].*|index|name|row|unnamed: 0"
@@ -20,11 +21,16 @@ _IDENTIFIER = re.compile(
 _MOST_CATEGORIES = 20  # Beyond this, text with few rows to each value is taken to identify them.
 
 
+def _spelling(text: str) -> str:
+    """What is left of a name without its letter case, character forms and a closing full stop."""
+    return unicodedata.normalize("NFKC", as_text(text)).casefold().removesuffix(".")
+
+
 def find_column(frame: pd.DataFrame, name: str) -> str:
     """The column called `name`, in any letter case if that is not ambiguous."""
     if name in frame.columns:
         return name
-    alike = [column for column in frame.columns if column.casefold() == name.strip().casefold()]
+    alike = [column for column in frame.columns if _spelling(column) == _spelling(name)]
     if len(alike) == 1:
         return alike[0]
     near = difflib.get_close_matches(name, list(frame.columns), 3) or list(frame.columns[-5:])
@@ -35,7 +41,7 @@ def distinct_labels(labels: pd.Series, *, as_written: bool) -> list[str]:
     values = sorted(labels.dropna().unique())
     seen: dict[str, str] = {}
     for value in () if as_written else values:
-        if (other := seen.setdefault(value.casefold(), value)) != value:
+        if (other := seen.setdefault(_spelling(value), value)) != value:
             raise ValueError(
                 f"Column {labels.name!r} has both {other!r} and {value!r}. Spell them alike, or "
                 "pass --categorical COLUMN if they differ."
@@ -84,6 +90,6 @@ class Features:
 
 def _one_hot(labels: pd.Series, categories: Sequence[str]) -> np.ndarray:
     exact = {value: code for code, value in enumerate(categories)}
-    folded = {value.casefold(): code for value, code in exact.items()}
-    codes = [-1 if v is None else exact.get(v, folded.get(v.casefold(), -1)) for v in labels]
+    folded = {_spelling(value): code for value, code in exact.items()}
+    codes = [-1 if v is None else exact.get(v, folded.get(_spelling(v), -1)) for v in labels]
     return np.vstack([np.eye(len(categories)), np.full(len(categories), np.nan)])[codes]

@@ -4,6 +4,7 @@ import csv
 import dataclasses
 import io
 import re
+import unicodedata
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Literal
@@ -95,7 +96,7 @@ def _sheet_rows(path: Path, form: Format) -> list[list[Any]]:
 def as_text(cell: Any) -> str:
     """A cell as a label. A whole number reads the same from a workbook and from text."""
     whole = isinstance(cell, float | np.floating) and float(cell).is_integer()
-    return str(int(cell)) if whole else str(cell).strip()
+    return str(int(cell)) if whole else " ".join(unicodedata.normalize("NFC", str(cell)).split())
 
 
 def _is_number(cell: str) -> bool:

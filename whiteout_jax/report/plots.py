@@ -104,7 +104,7 @@ def feature_ranking(result: Any) -> Figure:
     axes.plot(features.importance, rows, "o", color=_BLUE, label="final model")
     axes.set_yticks(rows, map(_text, features.index), parse_math=False, size=9)
     axes.set(xlabel="share of the model's response", xlim=(0, None))
-    axes.legend(frameon=False, loc="best")
+    axes.legend(frameon=False, loc="lower center", bbox_to_anchor=(0.5, 1), ncols=2)
     return figure
 
 

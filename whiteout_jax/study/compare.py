@@ -19,7 +19,7 @@ from whiteout_jax.study.recipe import Recipe
 from whiteout_jax.study.tune import TuneResult, tune
 from whiteout_jax.train.fit import progress_bar, require_count
 
-RIVALS = ("dropout", "shakeout", "weight decay", "none", "linear")
+RIVALS = ("dropout", "shakeout", "weight decay", "no regularisation", "linear")
 RECIPE = Recipe(folds=4, variants=3, refits=1)  # Smaller than tune's: it runs 10 times a method.
 
 

@@ -79,8 +79,8 @@ class Selected:
         table: The settings that were tried, best first, with their "error" and any "accuracy".
         held: The folds that chose them.
         answers: The leaders' average answers for the rows held out there.
-        curves: For a single training set: each such setting's error as training goes on.
-        fold_models: For a single training set: the best setting's model from each fold.
+        curves: If asked for: each such setting's error as training goes on.
+        fold_models: If asked for: the leaders' model from each fold.
     """
 
     model: TableModel
@@ -152,7 +152,7 @@ class _Selection:
         self.leaders = [ranking[: self.recipe.leaders] for ranking in rankings]
         wanted = self._mask(self.leaders, self.refits)
         if self.detailed:
-            wanted |= self._mask([leaders[:1] for leaders in self.leaders], self.inner)
+            wanted |= self._mask(self.leaders, self.inner)
         engine.run(wanted, keep=True)
 
 
@@ -175,6 +175,7 @@ def select_networks(
     recipe: Recipe,
     *,
     baseline: Candidate | None = None,
+    detailed: bool = False,
     directory: Path | None = None,
     progress: bool | None = None,
 ) -> list[Selected]:
@@ -185,7 +186,8 @@ def select_networks(
         method: A family of settings, or a single one.
         trainings: The sets of rows. No other row affects the outcome on a set.
         recipe: The network and the size of the search.
-        baseline: One more setting to try. With it come learning curves and the folds' models.
+        baseline: One more setting to try.
+        detailed: Whether to keep learning curves and the folds' models.
         directory: Where the sweep is stored, to resume from.
         progress: Whether to show a bar.
     """
@@ -198,7 +200,7 @@ def select_networks(
         for number, training in enumerate(trainings)
     ]
     network = recipe.network(max(map(len, trainings)), inputs, len(problem.classes or ()))
-    selection = _Selection(held, table.level.to_numpy(), recipe, baseline is not None)
+    selection = _Selection(held, table.level.to_numpy(), recipe, detailed)
     # A refit has no rows left to validate on, so it is given a spare copy of the first.
     x, y, weight = (np.concatenate([a, a[:1]]) for a in (problem.x, problem.y, problem.weight))
     folds = [
@@ -223,7 +225,7 @@ def select_networks(
         epochs=network.epochs,
         batch_size=network.batch_size,
         search=selection,
-        curve_points=1 if baseline is None else 6,
+        curve_points=6 if detailed else 1,
         keep_predictions=True,
         chunk_size=min(_CHUNK_WIDTH, len(settings)),
         key=recipe.seed,
@@ -253,7 +255,7 @@ def select_networks(
             scores["accuracy"] = inner.accuracy(answers)
         refitted = model(list(leaders), selection.refits[number], temperatures)
         selected = Selected(refitted, scores.loc[order], inner, answers[leaders].mean(0))
-        if baseline is None:
+        if not detailed:
             return selected
         epochs = result.curves.epoch.values
         errors = [
@@ -264,7 +266,7 @@ def select_networks(
             selected,
             curves=pd.DataFrame(errors, epochs)[order],
             fold_models=[
-                model(list(leaders[:1]), [fold], temperatures) for fold in selection.inner[number]
+                model(list(leaders), [fold], temperatures) for fold in selection.inner[number]
             ],
         )
 
@@ -296,18 +298,23 @@ def select_blends(
     """`select_networks`, with each model blended with one of no hidden layer under the same method.
 
     A hidden layer averages its units' noise away, so it cannot be regularised as hard as a very
-    wide table may need. The folds choose the linear model's share.
+    wide table may need. The folds choose the linear model's share. A baseline brings the details.
     """
 
     def select(part: str, method: Any, recipe: Recipe, **more: Any) -> list[Selected]:
-        folder = directory and directory / part
+        folder, more["detailed"] = directory and directory / part, baseline is not None
         return select_networks(problem, method, trainings, recipe, directory=folder, **more)
 
     def blend(deep: Selected, flat: Selected) -> Selected:
         assert deep.held and deep.answers is not None and flat.answers is not None
         mixes = np.array([(1 - s) * deep.answers + s * flat.answers for s in _LINEAR_SHARES])
         share = float(_LINEAR_SHARES[deep.held.error(mixes).argmin()])
-        return dataclasses.replace(deep, model=deep.model.blended(flat.model, share))
+        by_fold = [
+            a.blended(b, share) for a, b in zip(deep.fold_models, flat.fold_models, strict=True)
+        ]
+        return dataclasses.replace(
+            deep, model=deep.model.blended(flat.model, share), fold_models=by_fold
+        )
 
     linear = dataclasses.replace(recipe, hidden=0, refits=1)
     # The linear sweep is mostly compilation, which uses one core, so it runs beside the other.

@@ -196,5 +196,5 @@ METHODS: dict[str, Method | Candidate] = {
     "dropout": from_noise(lambda odds: Dropout(odds / (1 + odds))),
     "shakeout": shakeout,
     "weight decay": weight_decay,
-    "none": Candidate({}),
+    "no regularisation": Candidate({}),
 }

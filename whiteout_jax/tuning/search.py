@@ -50,7 +50,7 @@ class Halving:
     `epochs / factor ** (rounds - 1)` epochs, and settings must already differ by then.
     """
 
-    factor: float = 3.0
+    factor: float = 4.0
     rounds: int = 3
 
     def __post_init__(self) -> None:
