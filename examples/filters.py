@@ -15,7 +15,7 @@ import whiteout_jax as wj
 def main(folder=None, path="filters.png", rows=5000, epochs=30):
     images = wj.load_mnist(folder).x[: rows + 500].reshape(-1, 784).round()
     x, held_out = images[:rows], images[rows:]
-    grid = wj.grid(wj.Whiteout, sigma2=[0.0, 0.02])
+    grid = wj.grid(wj.Whiteout, sigma2=[0.0, 0.3])
     options = {
         "optimizer": optax.adam(0.005),
         "epochs": epochs,
