@@ -1,10 +1,16 @@
 import contextlib
+import gc
+import os
 from pathlib import Path
 
 import hypothesis
 import jax
 import numpy as np
 import pytest
+
+# The suite's time goes to tracing and compiling, not to running what was compiled.
+os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=1")
+gc.set_threshold(200_000)
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25)
 hypothesis.settings.load_profile("seeded")
