@@ -111,12 +111,12 @@ def test_other_families_minimise_the_integrated_loss(family, mode, rng):
     np.testing.assert_allclose([glm.intercept, *glm.coef], best.x, atol=2e-3)
 
 
-def test_softmax_finds_the_classes(blobs):
-    x, y = blobs
-    wide = np.c_[x, np.random.default_rng(1).normal(size=(61, 20))]
-    glm = wj.fit_glm(wide, y, wj.Whiteout.lasso(0.3), family="softmax")
-    assert ((wide @ glm.coef + glm.intercept).argmax(1) == y).mean() > 0.85
-    assert (glm.coef[6:] == 0).mean() > 0.6
+def test_softmax_finds_the_classes(rng):
+    x = rng.normal(size=(400, 23))
+    y = (2 * x[:, :3] + rng.gumbel(size=(400, 3))).argmax(1)
+    glm = wj.fit_glm(x, y, wj.Whiteout.lasso(0.5), family="softmax")
+    assert ((x @ glm.coef + glm.intercept).argmax(1) == x[:, :3].argmax(1)).mean() > 0.9
+    assert (glm.coef[3:] == 0).mean() > 0.6
 
 
 def test_refusals():

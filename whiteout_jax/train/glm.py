@@ -61,7 +61,8 @@ def fit_glm(
     """Minimises the mean negative log-likelihood expected under `noise`, with exact zeros.
 
     For the Gaussian family and additive `Whiteout` with γ = 1, that is the elastic net
-    MSE / 2 + (σ²/2) ‖w‖₁ + (λ/2) ‖w‖². The intercept gets no noise.
+    MSE / 2 + (σ²/2) ‖w‖₁ + (λ/2) ‖w‖². The intercept gets no noise. Classes that a hyperplane
+    separates need λ > 0, since without it growing weights outrun their noise.
 
     Args:
         x: Rows x inputs.
@@ -117,6 +118,8 @@ def _solve(
     x, targets = centred + centre, y.reshape(len(y), -1)
     level = (share @ y) * (family == "gaussian")  # Taken out, as it would swamp the rounding.
     targets -= level
+    # The size that the predictor might have had, so that a fit of all zeros can converge too.
+    scale = (share @ targets**2).sum() if family == "gaussian" else 1.0
     coef, intercept = jnp.zeros((x.shape[1], *y.shape[1:]), x.dtype), jnp.zeros_like(y[0], x.dtype)
 
     def loss(point: Any, offset: Array, noise: GaussianNoise) -> Array:
@@ -148,12 +151,13 @@ def _solve(
         move, gain = minus(new, s.ahead), minus(new, s.point)
         # Judged by gradients, since differences of the loss drown in rounding long before.
         bend = inner(minus(jax.grad(loss)(new, coef, noise), slope), move, (1, 1))
-        accepted = bend <= s.curvature * inner(move, move)
+        accepted = jnp.isfinite(bend) & (bend <= s.curvature * inner(move, move))
         momentum = jnp.where(inner(move, gain) < 0, 0, s.momentum + 1)
         ahead = jax.tree.map(lambda p, g: p + momentum / (momentum + 3) * g, new, gain)
-        small = tolerance**2 * inner(new, new)
+        small = tolerance**2 * (inner(new, new) + scale)
         settled = (inner(move, move) <= small) & (inner(gain, gain) <= small)
-        taken = _Search(new, ahead, momentum, 0.97 * s.curvature, s.iterations + 1, settled)
+        bolder = jnp.maximum(0.97 * s.curvature, 1e-6)
+        taken = _Search(new, ahead, momentum, bolder, s.iterations + 1, settled)
         retried = s._replace(curvature=2 * s.curvature, iterations=s.iterations + 1)
         return jax.tree.map(functools.partial(jnp.where, accepted), taken, retried)
 
