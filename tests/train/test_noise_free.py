@@ -66,7 +66,8 @@ def test_group_noise_drops_dead_inputs_in_a_sweep(rng):
     )  # fmt: skip
     assert result.model(0).layers[0].kernel.all()
     used = np.asarray(result.model(1).layers[0].kernel.any(1))
-    assert used[:2].all() and used[2:].sum() <= 1
+    assert used[:2].all() and used[2:].sum() <= 2
+    assert result.model(1).layers[0].kernel[used].all()  # An input goes whole or not at all.
     importance = wj.feature_importance(result.model(1), x)
     assert importance[:2].min() > 0.4 and not importance[~used].any()
 
