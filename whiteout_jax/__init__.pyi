@@ -5,6 +5,7 @@ from .data.datasets import load_lsvt as load_lsvt
 from .data.datasets import load_mnist as load_mnist
 from .data.tables import Format as Format
 from .data.tables import read_table as read_table
+from .data.teacher import make_teacher as make_teacher
 from .nn.autoencoder import AutoEncoder as AutoEncoder
 from .nn.calibrate import calibrate as calibrate
 from .nn.calibrate import noise_report as noise_report
@@ -40,6 +41,7 @@ from .noise.whiteout import AdaptiveLasso as AdaptiveLasso
 from .noise.whiteout import Whiteout as Whiteout
 from .report.page import write_report as write_report
 from .study.compare import compare as compare
+from .study.experiment.runner import run_experiment as run_experiment
 from .study.model import load_model as load_model
 from .study.problem import Problem as Problem
 from .study.recipe import Recipe as Recipe

@@ -5,9 +5,9 @@ import dataclasses
 import gc
 import importlib.metadata
 import os
-import re
 import shlex
 import sys
+import tomllib
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -79,6 +79,13 @@ def _parser() -> argparse.ArgumentParser:
     predict.add_argument("file", help="a table with the model's columns")
     predict.add_argument("--probabilities", action="store_true", help="add one for each class")
     _add_reading(predict)
+    add = command("run", "run the experiment that a TOML file describes", _run).add_argument
+    add("config", type=Path, help="such as configs/libras.toml")
+    add("--scale", default="standard", help="quick, standard (the default) or paper")
+    add("--data-dir", metavar="DIR", help="holds the data; by default the paper's are downloaded")
+    add("--out", metavar="DIR", type=Path, help="for the results; the same command resumes from it")
+    add("--set", action="append", default=[], metavar="KEY=VALUE", help="change a key, in TOML")
+    add("--quiet", action="store_true", help="show no progress")
     return parser
 
 
@@ -139,7 +146,7 @@ def _learn(args: argparse.Namespace, argv: Sequence[str]) -> None:
         recipe = dataclasses.replace(RECIPE, **_given(args, Recipe))
     options = _given(args, ["metric", "outer_folds", "repeats"])
     data = storage.digest(problem.x, problem.y, problem.weight, problem.units)
-    versions = {name: importlib.metadata.version(name) for name in ("whiteout_jax", "jax", "flax")}
+    versions = storage.versions("jax", "flax")
     config = {"recipe": dataclasses.asdict(recipe), **options, "data": data, "versions": versions}
     name = f"{args.command}-{Path(args.file or 'sample').stem}-{storage.digest(repr(config))[:6]}"
     out = args.out or Path(f"whiteout-{name}")
@@ -161,14 +168,37 @@ def _learn(args: argparse.Namespace, argv: Sequence[str]) -> None:
     print(f"Wrote report.html, result.json and the model to {out}")
 
 
-def _inert(cell: Any) -> Any:
-    """Keeps a spreadsheet from running a label as a formula."""
-    if isinstance(cell, str) and re.match(r"[=+\-@\t\r].", cell, re.DOTALL):
-        return cell if re.fullmatch(r"[+-][\d.]+(e[+-]?\d+)?", cell) else f"'{cell}"
-    return cell
+def _run(args: argparse.Namespace, argv: Sequence[str]) -> None:
+    from whiteout_jax.study.experiment.config import load_config
+
+    try:
+        changes = tomllib.loads("\n".join(args.set))
+    except tomllib.TOMLDecodeError as error:
+        raise ValueError(
+            f"--set takes TOML, such as 'network.activation=\"tanh\"': {error}"
+        ) from None
+    load_config(args.config, args.scale, changes)  # Refuses a bad one before the slow imports.
+    _cache_compilations()
+    from whiteout_jax.report.page import write_report
+    from whiteout_jax.study.experiment.runner import run_experiment
+
+    out = args.out or Path(f"whiteout-run-{args.config.stem}-{args.scale}")
+    result = run_experiment(
+        args.config,
+        scale=args.scale,
+        changes=changes,
+        data_dir=args.data_dir,
+        directory=out / "sweeps",
+        progress=not args.quiet,
+    )
+    write_report(result, out, config={"command": shlex.join(["whiteout", *argv])})
+    print(f"Test {result.config.metric} in per cent: mean ± standard error (published figure)")
+    print(result.overview().to_string(), *result.notes, sep="\n")
+    print(f"Wrote report.html, result.json and table.csv to {out}")
 
 
 def _predict(args: argparse.Namespace, argv: Sequence[str]) -> None:
+    from whiteout_jax.data.spreadsheet import to_csv
     from whiteout_jax.data.tables import Format, read_table
     from whiteout_jax.study.model import load_model
 
@@ -178,7 +208,7 @@ def _predict(args: argparse.Namespace, argv: Sequence[str]) -> None:
     if empty := sorted(set(range(frame.index[0], frame.index[-1])) - set(frame.index)):
         print(f"Empty rows get no prediction: {str(empty[:20])[1:-1]}", file=sys.stderr)
     predictions = model.predict(frame, probabilities=args.probabilities)
-    predictions.map(_inert).to_csv(sys.stdout, index=False, lineterminator="\n")
+    sys.stdout.write(to_csv(predictions))
 
 
 def run() -> int:

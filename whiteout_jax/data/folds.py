@@ -2,21 +2,34 @@
 
 import threading
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
 Split = tuple[np.ndarray, np.ndarray]
+_MOST_CONTRADICTED = 0.25  # Of the rows.
 _WARNINGS = threading.Lock()  # Warning filters are global, and two threads may make folds.
 
 
-def copies(*arrays: Any) -> np.ndarray:
-    """A number for each row, equal where the rows are equal in every array."""
+def _equal_rows(arrays: Sequence[Any]) -> np.ndarray:
     rows = [np.asarray(array).reshape(len(array), -1) + 0 for array in arrays]  # -0.0 becomes 0.0.
     keys = [b"".join(part.tobytes() for part in parts) for parts in zip(*rows, strict=True)]
     return pd.factorize(np.array(keys, object))[0]
+
+
+def copies(inputs: Sequence[Any], targets: Sequence[Any]) -> np.ndarray:
+    """A number for each row, equal for rows that are copies of each other.
+
+    Where equal inputs often have different targets, as with a few yes-or-no columns, equal rows
+    are separate observations. Holding them out together would leave only their contradictions to
+    train on.
+    """
+    same_inputs, same_rows = _equal_rows(inputs), _equal_rows([*inputs, *targets])
+    outcomes = np.bincount(same_inputs[np.unique(same_rows, return_index=True)[1]])
+    natural = np.mean(outcomes[same_inputs] > 1) > _MOST_CONTRADICTED
+    return np.arange(len(same_rows)) if natural else same_rows
 
 
 def _group_codes(groups: Any, rows: int) -> np.ndarray:

@@ -1,6 +1,7 @@
 """The one way that arrays are stored: safetensors, with a checksum."""
 
 import hashlib
+import importlib.metadata
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -38,6 +39,11 @@ def unpack(data: bytes, source: object) -> dict[str, np.ndarray]:
 def digest(*arrays: object) -> str:
     """Names the contents of arrays."""
     return _checksum({str(i): np.asarray(array) for i, array in enumerate(arrays)}).tobytes().hex()
+
+
+def versions(*packages: str) -> dict[str, str]:
+    """What to record beside a stored result."""
+    return {name: importlib.metadata.version(name) for name in ("whiteout_jax", *packages)}
 
 
 def write(path: Path, data: bytes) -> None:

@@ -45,6 +45,12 @@ class Format:
     missing: Sequence[str] = ()
     usual_decimal: str = "."
 
+    def __post_init__(self) -> None:
+        if isinstance(self.missing, str):
+            object.__setattr__(self, "missing", (self.missing,))
+        if self.decimal not in (None, ".", ","):
+            raise ValueError(f"decimal must be '.' or ',', not {self.decimal!r}.")
+
 
 def _text_rows(path: Path, form: Format) -> list[list[Any]]:
     import clevercsv

@@ -50,6 +50,9 @@ def _observe(
 
     jax.jit(run)(arrays)
     jax.effects_barrier()
+    for path, measured in records.items():
+        if not all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(measured)):
+            raise ValueError(f"The layer {path} met NaN or infinity. Check the sample batch.")
     return records
 
 

@@ -1,7 +1,10 @@
 """The paper's two convolutional networks (Appendix I). Images are height x width x channels."""
 
+from collections.abc import Callable
+
+import jax.numpy as jnp
 from flax import nnx
-from jax import Array
+from jax import Array, lax
 
 from whiteout_jax.nn.convert import attach
 from whiteout_jax.nn.hook import noise_key
@@ -24,6 +27,20 @@ def _halve(maps: Array) -> Array:
     """2 x 2 max-pooling. On a CPU this is much faster to differentiate than `nnx.max_pool`."""
     *batch, height, width, channels = maps.shape
     return maps.reshape(*batch, height // 2, 2, width // 2, 2, channels).max((-4, -2))
+
+
+def _larger(a: Array, b: Array) -> Array:
+    return jnp.where(a >= b, a, b)
+
+
+def _pool(maps: Array, join: Callable[[Array, Array], Array]) -> Array:
+    """Joins zero-padded 3 x 3 windows, two apart: a tenth of `nnx.max_pool`'s time on a CPU."""
+    *batch, height, width, channels = maps.shape
+    for pairs, axis in (((height // 2, 2, width), -3), ((height // 2, width // 2, 2), -2)):
+        even, odd = jnp.unstack(maps.reshape(*batch, *pairs, channels), axis=axis)
+        shift = [(-1, 1, 0) if i == even.ndim + axis else (0, 0, 0) for i in range(even.ndim)]
+        maps = join(join(even, odd), lax.pad(even, jnp.zeros((), even.dtype), shift))
+    return maps
 
 
 class MnistNet(_ConvNet):
@@ -49,8 +66,7 @@ class CifarNet(_ConvNet):
         self._add_head(1024, 64, noise, rngs)
 
     def __call__(self, images: Array) -> Array:
-        pools = (nnx.max_pool, nnx.avg_pool, nnx.avg_pool)
-        maps = images
-        for conv, pool in zip((self.conv1, self.conv2, self.conv3), pools, strict=True):
-            maps = pool(nnx.relu(conv(maps)), (3, 3), (2, 2), "SAME")
+        maps = _pool(nnx.relu(self.conv1(images)), _larger)
+        for conv in (self.conv2, self.conv3):
+            maps = _pool(nnx.relu(conv(maps)), jnp.add) / 9
         return self._head(maps)

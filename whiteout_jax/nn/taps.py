@@ -1,9 +1,12 @@
 """Runs a converted model with its noise observed, replaced or reseeded."""
 
+import functools
+import inspect
 from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from flax import nnx
 from jax import Array
 
@@ -23,6 +26,21 @@ def traced_leaves(tree: Any) -> tuple[list[Any], Callable[[list[Any]], Any]]:
         )
 
     return [leaf for leaf in leaves if hasattr(leaf, "dtype")], rebuild
+
+
+def compiled(function: Callable[..., Any]) -> Any:
+    """`function(model, *arrays)` as one program: op by op, a first call takes many times longer."""
+
+    @jax.jit
+    def pure(graph: Any, state: Any, arrays: Any) -> Any:
+        return function(nnx.merge(graph, state, copy=True), *arrays)
+
+    @functools.wraps(function)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        model, *rest = inspect.signature(function).bind(*args, **kwargs).args
+        return pure(*nnx.split(model), [a if a is None else jnp.asarray(a) for a in rest])
+
+    return call
 
 
 def noisy_copy(model: Any, key: Array, tap: Callable[[str], Tap] | None = None) -> Any:

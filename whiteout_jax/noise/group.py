@@ -68,7 +68,7 @@ class GroupLasso(GaussianNoise):
     def _order(self, ndim: int) -> list[int]:
         """The kernel's axes, with the grouped ones first."""
         chosen = max(ndim - 2, 0) if self.axis is None else self.axis
-        first = [axis % ndim for axis in np.atleast_1d(chosen).tolist()]
+        first = list(np.lib.array_utils.normalize_axis_tuple(chosen, ndim, "axis"))
         return first + [axis for axis in range(ndim) if axis not in first]
 
     def _to_rows(self, w: Array) -> Array:

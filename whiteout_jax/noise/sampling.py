@@ -24,6 +24,19 @@ _NUMERATOR = (1.05813171e-05, 0.00117106766, 0.0139107606, 0.103534797, 0.501856
 _DENOMINATOR = (0.000124345117, 0.00326654607, 0.0332525325, 0.138631513, 1.0)
 
 
+def as_key(key: Array | int) -> Array:
+    """A typed key, from a typed key, a legacy `PRNGKey` or a seed."""
+    if isinstance(key, int | np.integer):
+        return jax.random.key(key)
+    if not hasattr(key, "dtype"):
+        raise TypeError(f"key must be a JAX key or an integer seed, not {key!r}.")
+    typed = jax.dtypes.issubdtype(key.dtype, jax.dtypes.prng_key)
+    key = key if typed else jax.random.wrap_key_data(key)
+    if key.shape:
+        raise ValueError(f"key must be a single key, not a batch of shape {key.shape}.")
+    return key
+
+
 def _mix(word: Array) -> Array:
     """A bijection on 32 bits with near-ideal avalanche (constants from the hash-prospector)."""
     word = (word ^ (word >> 16)) * np.uint32(0x21F0AAAD)

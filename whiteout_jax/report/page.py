@@ -1,4 +1,4 @@
-"""Writes a result's folder: the model, `result.json`, and one self-contained `report.html`."""
+"""Writes a result's folder: `result.json`, a self-contained `report.html`, and what else it has."""
 
 import base64
 import dataclasses
@@ -13,9 +13,11 @@ import jinja2
 import pandas as pd
 
 from whiteout_jax.data import storage
+from whiteout_jax.data.spreadsheet import to_csv
 from whiteout_jax.report import plots
 
 RESULT_FORMAT = 1
+_TABLE_COLUMNS = ["setting", "method", "mean", "sd", "paper_mean", "paper_sd"]
 
 
 def _embedded(plot: str, result: Any) -> str:
@@ -47,20 +49,30 @@ def write_report(
     config: dict[str, Any] | None = None,
     reading: dict[str, Any] | None = None,
 ) -> None:
-    """Saves a result of `tune` or `compare`.
+    """Saves a result of `tune`, `compare` or `run_experiment`.
 
     Args:
         result: The result.
-        directory: Gets `model.safetensors`, `result.json` and `report.html`.
+        directory: Gets `result.json`, `report.html`, and `model.safetensors` or `table.csv`.
         config: What reruns it, to record.
         reading: Defaults for reading the files that the model is given.
     """
+    if not hasattr(result, "summary"):
+        raise TypeError(
+            f"write_report takes a result of tune, compare or run_experiment, not {result!r:.40}. "
+            "For a sweep, use whiteout_jax.report.plots."
+        )
     directory, tuning = Path(directory), getattr(result, "tuning", result)
-    dataclasses.replace(result.model, reading=reading or {}).save(directory)
+    if has_model := hasattr(result, "model"):
+        dataclasses.replace(result.model, reading=reading or {}).save(directory)
+    else:
+        storage.write(
+            directory / "table.csv", to_csv(result.table[_TABLE_COLUMNS].round(2)).encode()
+        )
     summary = {"format": RESULT_FORMAT, **result.summary(), "notes": tuning.notes, "config": config}
     storage.write(directory / "result.json", json.dumps(_strict(summary), indent=1).encode())
     templates = jinja2.Environment(loader=jinja2.PackageLoader(__package__, "."), autoescape=True)
-    page = templates.get_template("report.html").render(
+    page = templates.get_template("tuning.html" if has_model else "experiment.html").render(
         result=result, tuning=tuning, summary=summary, plot=_embedded, table=_table, json=json
     )
     storage.write(directory / "report.html", page.encode())

@@ -95,6 +95,22 @@ def weight_distribution(result: Any) -> Figure:
     return figure
 
 
+def weight_histograms(experiment: Any) -> Figure:
+    """Each method's input weights in one fit of an experiment, as in the paper's Figures 2 to 4."""
+    weights = {name: w.ravel() for name, w in experiment.weights.items() if np.isfinite(w).all()}
+    rows = max(-(-len(weights) // 4), 1)
+    figure = Figure((9, 2.1 * rows), layout="tight")
+    for place, (name, values) in enumerate(weights.items(), 1):
+        axes, reach = figure.add_subplot(rows, 4, place), np.abs(values).max()
+        counts, edges = np.histogram(values, 41, (-reach, reach))
+        axes.stairs(counts / len(values), edges, fill=True, color=_BLUE)
+        small = np.mean(np.abs(values) < 0.1 * values.std())
+        axes.set_title(_text(name), size=9, parse_math=False)
+        axes.set_xlabel(f"{small:.0%} within 0.1 SD of 0", size=9)
+        axes.spines[["top", "right"]].set_visible(False)
+    return figure
+
+
 def feature_ranking(result: Any) -> Figure:
     """The most important features of a `tune` or `compare`, with their range over the folds."""
     features = _tuning(result).features.head(_MOST_FEATURES)[::-1]

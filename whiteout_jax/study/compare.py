@@ -17,7 +17,8 @@ from whiteout_jax.study.networks import Selected, select_blends
 from whiteout_jax.study.problem import Problem
 from whiteout_jax.study.recipe import Recipe
 from whiteout_jax.study.tune import TuneResult, tune
-from whiteout_jax.train.fit import progress_bar, require_count
+from whiteout_jax.train.batches import require_count
+from whiteout_jax.train.loop import progress_bar
 
 RIVALS = ("dropout", "shakeout", "weight decay", "no regularisation", "linear")
 RECIPE = Recipe(folds=4, variants=3, refits=1)  # Smaller than tune's: it runs 10 times a method.

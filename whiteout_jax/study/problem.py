@@ -65,19 +65,29 @@ class Problem:
         notes: Sequence[str] = (),
     ) -> "Problem":
         x, y, classes, notes = np.asarray(x, float), np.asarray(y), None, list(notes)
+        if x.ndim != 2:
+            raise ValueError(f"x must be rows x columns, not of shape {x.shape}.")
         _require_size(*x.shape)
         weight = np.ones(len(x)) if sample_weight is None else np.asarray(sample_weight, float)
         if y.shape != (len(x),) or weight.shape != y.shape:
             raise ValueError(f"y and sample_weight need one value for each of the {len(x)} rows.")
         if not np.isfinite(weight).all() or weight.min() < 0 or not weight.any():
             raise ValueError("Each sample weight must be at least zero, and not all zero.")
+        if task not in ("classification", "regression"):
+            raise ValueError(f"task must be 'classification' or 'regression', not {task!r}.")
+        if (
+            unusable := np.isinf(x).any(1) | pd.isna(y) | pd.Series(y).isin([np.inf, -np.inf])
+        ).any():
+            raise ValueError(
+                f"Row {unusable.argmax()} has an infinite value or no target. Mend or drop it."
+            )
         if task == "classification":
             labels, y = np.unique(y, return_inverse=True)
             classes = labels.tolist()
             _require_classes(len(np.unique(y[weight > 0])))
         else:
             y = y.astype(float)
-        copy = folds.copies(x, y)
+        copy = folds.copies([x], [y])
         units = folds.bind(copy, groups)
         first, total = np.unique(copy, return_index=True)[1], np.bincount(copy, weight)
         rows = sorted(first[total > 0], key=lambda row: (y[row], x[row].tobytes()))
@@ -153,7 +163,9 @@ def _require_size(rows: int, columns: int) -> None:
 
 def _require_classes(count: int) -> None:
     if count < 2:
-        raise ValueError("The target has only one class, so there is nothing to learn.")
+        raise ValueError(
+            "The target has only one class, so there is nothing to learn. Check its column."
+        )
     if count > MOST_CLASSES:
         raise ValueError(f"The target has {count} classes, and the limit is {MOST_CLASSES}.")
 

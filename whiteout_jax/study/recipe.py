@@ -16,7 +16,7 @@ from whiteout_jax.noise.base import Mode, Noise
 from whiteout_jax.noise.baselines import Dropout, Shakeout
 from whiteout_jax.noise.whiteout import Whiteout
 from whiteout_jax.study.model import ACTIVATIONS
-from whiteout_jax.train.fit import require_count
+from whiteout_jax.train.batches import require_count
 
 # Variances relative to the signal's. The search starts within CORE, and moves out on demand.
 STRENGTHS = (0.001, 0.003, 0.01, 0.03, 0.1, 0.3, 1.0, 3.0, 10.0)

@@ -51,8 +51,10 @@ def paired(gains: pd.DataFrame, held_out_ratio: float, level: float) -> pd.DataF
     p = pd.Series(2 * stats.t.sf(mean.abs() / (error + 1e-12), count - 1), mean.index).fillna(1)
     p = p.sort_values(kind="stable")
     remaining = pd.Series(np.arange(len(p), 0, -1), p.index)
-    half = error * stats.t.isf(level / 2 / remaining[mean.index], count - 1)
     adjusted = (p * remaining).cummax().clip(upper=1)[mean.index]
+    # Holm's test ends at its first failure, so the later intervals keep that step's level.
+    steps = remaining[mean.index].clip(lower=(adjusted >= level).sum())
+    half = error * stats.t.isf(level / 2 / steps, count - 1)
     return pd.DataFrame(
         {"difference": mean, "low": mean - half, "high": mean + half, "p": adjusted}
     )

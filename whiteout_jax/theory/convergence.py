@@ -1,7 +1,10 @@
 """The five losses of Definition 1, and what Section IV proves about them."""
 
+import functools
+import math
 from typing import Any, NamedTuple, TypeVar
 
+import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax import Array, lax
@@ -11,7 +14,7 @@ from whiteout_jax.nn.convert import require_noisy
 from whiteout_jax.nn.mlp import MLP
 from whiteout_jax.nn.taps import noisy_copy
 from whiteout_jax.noise.base import GaussianNoise
-from whiteout_jax.noise.sampling import derive
+from whiteout_jax.noise.sampling import as_key, derive
 from whiteout_jax.theory.response import output_moments
 
 AnyGaussian = TypeVar("AnyGaussian", bound=GaussianNoise)
@@ -35,13 +38,21 @@ class FiveLosses(NamedTuple):
     fm_pelf: Array
 
 
+def require_like_outputs(y: Any, shape: tuple[int, ...]) -> None:
+    if len(y) != shape[0] or jnp.size(y) != math.prod(shape):
+        raise ValueError(
+            f"The targets have shape {jnp.shape(y)}, and the outputs {shape}. Give a target for "
+            "each output: for classes, one-hot rows."
+        )
+
+
 def five_losses(
     model: Any,
     x: Any,
     y: Any,
     *,
     population: tuple[Any, Any],
-    key: Array,
+    key: Array | int,
     k: int = 1,
     marginal_draws: int = 256,
 ) -> FiveLosses:
@@ -59,9 +70,18 @@ def five_losses(
     """
     gaussian = all(isinstance(hook.noise, GaussianNoise) for _, hook in require_noisy(model))
     closed_form = gaussian and isinstance(model, MLP) and len(model.layers) <= 2
-    graph, state = nnx.split(model)
+    data = jax.tree.map(jnp.asarray, (x, y, *population), is_leaf=lambda a: isinstance(a, list))
+    return _five_losses(*nnx.split(model), data, as_key(key), k, marginal_draws, closed_form)
+
+
+@functools.partial(jax.jit, static_argnums=(4, 5, 6))
+def _five_losses(
+    graph: Any, state: Any, data: Any, key: Array, k: int, marginal_draws: int, closed_form: bool
+) -> FiveLosses:
+    x, y, *population = data
 
     def loss(outputs: Array, y: Any) -> Array:
+        require_like_outputs(y, outputs.shape)
         return ((outputs - jnp.reshape(y, outputs.shape)) ** 2).sum() / len(outputs)
 
     def plain(x: Any, y: Any) -> Array:
@@ -78,7 +98,7 @@ def five_losses(
     def marginal(x: Any, y: Any) -> Array:
         if not closed_form:
             return sampled(x, y, derive(key, 1), marginal_draws)
-        mean, variance = output_moments(model, x)
+        mean, variance = output_moments(nnx.merge(graph, state, copy=True), x)
         return loss(mean, y) + variance.sum() / len(mean)
 
     pelf = sampled(x, y, derive(key, 0), k)

@@ -1,5 +1,6 @@
 """What noise adds to the loss of a generalised linear model (Lemma 1, Theorem 1, Corollary 1)."""
 
+import functools
 from typing import Literal
 
 import jax
@@ -104,6 +105,17 @@ def glm_penalty(
     """
     check_family(family)
     x, w = widen(x), widen(w)
+    if x.ndim != 2 or x.shape[1:] != w.shape[:1]:
+        raise ValueError(f"x must be rows x inputs to match w, not {x.shape} for {w.shape}.")
+    if family == "softmax" and w.size == len(w):
+        raise ValueError("Softmax needs a column of w for each class. For one, use 'bernoulli'.")
+    return _glm_penalty(noise, x, w, jnp.asarray(bias), family, exact)
+
+
+@functools.partial(jax.jit, static_argnums=(4, 5))
+def _glm_penalty(
+    noise: Noise, x: Array, w: Array, bias: Array, family: Family, exact: bool
+) -> Array:
     eta = (x @ w + bias).reshape(len(x), -1)
     if family == "softmax" and not exact:
         return _softmax_quadratic(noise, x, w, eta)

@@ -10,6 +10,7 @@ from jax import Array
 
 from whiteout_jax.nn.convert import unconvert
 from whiteout_jax.nn.mlp import MLP, MLPLayer
+from whiteout_jax.nn.taps import compiled
 from whiteout_jax.noise.base import GaussianNoise, require_gaussian
 from whiteout_jax.noise.baselines import Jitter
 from whiteout_jax.theory.moments import Moments, activation_moments, gaussian_cdf
@@ -75,6 +76,7 @@ def propagate(model: MLP, x: Any, *, mean_only: bool = False) -> LastLayer:
     )
 
 
+@compiled
 def expected_response(model: MLP, x: Any) -> Array:
     """The mean output under the model's noise, with no sampling (Eqn 17.22).
 
@@ -83,6 +85,7 @@ def expected_response(model: MLP, x: Any) -> Array:
     return propagate(model, x, mean_only=True).mean.T.reshape(*jnp.shape(x)[:-1], -1)
 
 
+@compiled
 def output_moments(model: MLP, x: Any) -> Moments:
     """The mean and variance of each output under Gaussian per-connection noise.
 

@@ -8,10 +8,12 @@ from flax import nnx
 from jax import Array, lax
 
 from whiteout_jax.nn.convert import require_noisy
+from whiteout_jax.nn.hook import Tap
 from whiteout_jax.nn.taps import noisy_copy
 from whiteout_jax.noise import sampling
 from whiteout_jax.noise.base import Noise, require_gaussian, safe_sqrt, widen
 from whiteout_jax.noise.ops import Op
+from whiteout_jax.theory.convergence import require_like_outputs
 
 _ROWS_AT_ONCE = 32
 
@@ -66,55 +68,57 @@ def sensitivity(
     for _, hook in require_noisy(model):
         require_gaussian(hook.noise, "Sensitivity")
     graph, state = nnx.split(model)
-    x, key = widen(x), jax.random.key(seed)
-    inputs = x[0].size
-
-    def run(state: Any, row: Array, key: Array, tap: Any) -> Array:
-        copy = noisy_copy(nnx.merge(graph, state, copy=True), key, lambda path: tap)
-        return copy(row[None]).ravel()
-
-    def first_order(state: Any, row: Array) -> Array:
-        def outputs(row: Array, sink: Array) -> Array:
-            def tap(noise: Noise, key: Array, x: Array, w: Array, op: Op) -> Array:
-                return _tally(op(x, w), lax.stop_gradient(noise.variance(x, w, op)), sink)
-
-            return run(state, row, key, tap)
-
-        slopes, noisy = jax.jacrev(outputs, (0, 1))(row, jnp.zeros((), row.dtype))
-        return jnp.stack([(slopes * slopes).sum(), noisy.sum() / omega2]) / inputs
-
-    def second_order(state: Any, row: Array, target: Array, key: Array) -> Array:
-        def outputs(t: Array) -> Array:
-            def tap(noise: Noise, key: Array, x: Array, w: Array, op: Op) -> Array:
-                u, spread = (
-                    op(x, w),
-                    safe_sqrt(lax.stop_gradient(noise.variance(x, w, op)) / omega2),
-                )
-                return u + (t * spread * jnp.sign(sampling.normal(key, u.shape))).astype(u.dtype)
-
-            direction = jnp.sign(sampling.normal(key, row.shape))
-            return run(state, row + t * direction, key, tap)
-
-        zero, one = jnp.zeros((), row.dtype), jnp.ones((), row.dtype)
-        (value, _), (_, bend) = jax.jvp(lambda t: jax.jvp(outputs, (t,), (one,)), (zero,), (one,))
-        return (value - target.ravel()) @ bend / inputs
-
-    @jax.jit
-    def first_orders(state: Any, x: Array) -> Array:
-        return lax.map(lambda row: first_order(state, row), x, batch_size=_ROWS_AT_ONCE).sum(0)
-
-    @jax.jit
-    def curvatures(state: Any, x: Array, y: Array) -> Array:
-        def one_draw(keys: Array) -> Array:
-            rows = (x, y, keys)
-            return lax.map(lambda r: second_order(state, *r), rows, batch_size=_ROWS_AT_ONCE).sum()
-
-        return lax.map(one_draw, jax.random.split(key, (draws, len(x))))
-
-    from_inputs, from_noise = first_orders(state, x)
+    x = widen(x)
+    from_inputs, from_noise = _first_order(graph, state, x, omega2)
     result = Sensitivity(from_inputs + from_noise, from_inputs, from_noise)
     if y is None:
         return result
-    estimates = curvatures(state, x, widen(y))
+    if len(y) != len(x):
+        raise ValueError(f"x has {len(x)} rows, and y has {len(y)}. Give a target for each row.")
+    keys = jax.random.split(jax.random.key(seed), (draws, len(x)))
+    estimates = _curvatures(graph, state, x, widen(y), omega2, keys)
     error = estimates.std(ddof=1) / draws**0.5
     return result._replace(curvature=estimates.mean(), curvature_error=error)
+
+
+def _run(graph: Any, state: Any, row: Array, key: Array, tap: Tap) -> Array:
+    copy = noisy_copy(nnx.merge(graph, state, copy=True), key, lambda path: tap)
+    return copy(row[None]).ravel()
+
+
+@jax.jit
+def _first_order(graph: Any, state: Any, x: Array, omega2: float) -> Array:
+    def outputs(row: Array, sink: Array) -> Array:
+        def tap(noise: Noise, key: Array, x: Array, w: Array, op: Op) -> Array:
+            return _tally(op(x, w), lax.stop_gradient(noise.variance(x, w, op)), sink)
+
+        return _run(graph, state, row, jax.random.key(0), tap)
+
+    def of_row(row: Array) -> Array:
+        slopes, noisy = jax.jacrev(outputs, (0, 1))(row, jnp.zeros((), row.dtype))
+        return jnp.stack([(slopes * slopes).sum(), noisy.sum() / omega2]) / row.size
+
+    return lax.map(of_row, x, batch_size=_ROWS_AT_ONCE).sum(0)
+
+
+@jax.jit
+def _curvatures(graph: Any, state: Any, x: Array, y: Array, omega2: float, keys: Array) -> Array:
+    def of_row(row: Array, target: Array, key: Array) -> Array:
+        def outputs(t: Array) -> Array:
+            def tap(noise: Noise, key: Array, x: Array, w: Array, op: Op) -> Array:
+                u, variance = op(x, w), lax.stop_gradient(noise.variance(x, w, op))
+                step = t * safe_sqrt(variance / omega2) * jnp.sign(sampling.normal(key, u.shape))
+                return u + step.astype(u.dtype)
+
+            direction = jnp.sign(sampling.normal(key, row.shape))
+            return _run(graph, state, row + t * direction, key, tap)
+
+        zero, one = jnp.zeros((), row.dtype), jnp.ones((), row.dtype)
+        (value, _), (_, bend) = jax.jvp(lambda t: jax.jvp(outputs, (t,), (one,)), (zero,), (one,))
+        require_like_outputs(y, (len(x), value.size))
+        return (value - target.ravel()) @ bend / row.size
+
+    def one_draw(keys: Array) -> Array:
+        return lax.map(lambda row: of_row(*row), (x, y, keys), batch_size=_ROWS_AT_ONCE).sum()
+
+    return lax.map(one_draw, keys)

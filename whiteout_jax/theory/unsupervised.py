@@ -9,11 +9,13 @@ from jax import Array
 
 from whiteout_jax.nn.autoencoder import AutoEncoder
 from whiteout_jax.nn.rbm import RBM
+from whiteout_jax.nn.taps import compiled
 from whiteout_jax.noise.base import require_gaussian, widen
 
 _MOST_ENUMERATED = 20
 
 
+@compiled
 def rbm_penalty(rbm: RBM, x: Any, samples: Any = None) -> Array:
     """The rise in the mean negative log-likelihood of binary rows `x`. It can be negative.
 
@@ -48,6 +50,7 @@ def _derivatives(function: Callable[[Array], Array], u: Array) -> tuple[Array, A
     return value, slope, bend
 
 
+@compiled
 def autoencoder_penalty(model: AutoEncoder, x: Any) -> Array:
     """The rise in Σ (reconstruction - x)², summed over rows and units.
 

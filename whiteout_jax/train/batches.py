@@ -1,5 +1,6 @@
 """Rows of data, checked once and cut into batches."""
 
+import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -57,6 +58,16 @@ class Rows(NamedTuple):
         return Rows(x, y, np.pad(self.weight, (0, extra)), self.count)
 
 
+def padded_length(rows: int, batch_size: int | None) -> int:
+    """Fills the last batch, which saves compiling a second step for it."""
+    return rows if not batch_size or batch_size >= rows else -(-rows // batch_size) * batch_size
+
+
+def require_count(name: str, value: Any) -> None:
+    if not isinstance(value, int | np.integer) or value < 1:
+        raise ValueError(f"{name} must be a whole number of at least 1, not {value!r}.")
+
+
 def as_arrays(values: Any, name: str, missing: bool = False) -> Any:
     """Finite numeric arrays, from an array, a nested list, a data frame or a pytree of them."""
 
@@ -102,6 +113,16 @@ def as_stream(x: Any, y: Any, passes: float) -> Stream | None:
             "or something that can be iterated again, such as a list or a data loader."
         )
     return lambda epoch: x
+
+
+def peek(stream: Callable[[int], Any]) -> tuple[Callable[[int], Any], Any]:
+    """The first batch, and the stream with that batch still in it."""
+    rest = iter(stream(0))
+    first = next(rest, None)
+    if first is None:
+        raise ValueError("The stream gave no batch.")
+    unread = [itertools.chain([first], rest)]
+    return (lambda epoch: unread.pop() if unread else stream(epoch)), streamed_batch(first)
 
 
 def streamed_batch(item: Any) -> Batch:

@@ -2,8 +2,7 @@
 
 import dataclasses
 import functools
-import itertools
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import jax
@@ -11,13 +10,20 @@ import numpy as np
 import optax
 from flax import nnx
 from jax import Array
-from tqdm.auto import tqdm
 
+from whiteout_jax.noise.sampling import as_key
 from whiteout_jax.train import objectives
-from whiteout_jax.train.batches import Rows, as_stream, make_rows, streamed_batch
-from whiteout_jax.train.loop import Loop, Member, Pace
+from whiteout_jax.train.batches import (
+    Rows,
+    as_stream,
+    make_rows,
+    padded_length,
+    peek,
+    require_count,
+)
+from whiteout_jax.train.loop import Loop, Member, Pace, progress_bar
 from whiteout_jax.train.losses import Loss
-from whiteout_jax.train.programs import Outline, Program, as_key
+from whiteout_jax.train.programs import Outline, Program
 from whiteout_jax.train.step import Learner, all_finite
 
 
@@ -35,21 +41,6 @@ class FitResult:
     model: Any
     history: dict[str, np.ndarray]
     epoch: int
-
-
-def progress_bar(progress: bool | None, **options: Any) -> Any:
-    """A bar on standard error. With `progress=None`, only on a terminal or in a notebook."""
-    return tqdm(disable=None if progress is None else not progress, leave=False, **options)
-
-
-def padded_length(rows: int, batch_size: int | None) -> int:
-    """Fills the last batch, which saves compiling a second step for it."""
-    return rows if not batch_size or batch_size >= rows else -(-rows // batch_size) * batch_size
-
-
-def require_count(name: str, value: Any) -> None:
-    if not isinstance(value, int | np.integer) or value < 1:
-        raise ValueError(f"{name} must be a whole number of at least 1, not {value!r}.")
 
 
 def fit(
@@ -96,6 +87,8 @@ def fit(
         FloatingPointError: If training diverges with no earlier epoch to fall back on.
     """
     require_count("epochs", epochs)
+    require_count("batch_size", 1 if batch_size is None else batch_size)
+    require_count("patience", patience or 1)
     if validation is None and (patience is not None or metrics):
         raise ValueError("patience and metrics need `validation=(x, y)`.")
     key, stream = as_key(key), as_stream(x, y, epochs)
@@ -109,6 +102,7 @@ def fit(
         sample = rows.whole()
     objective = objectives.choose_objective(objective, loss, sample.y)
     learner = Learner(model, optimizer, objective, trainable)
+    objectives.check_inputs(objective, sample.x)
     objectives.check_targets(model, objective, sample, weighted=sample_weight is not None)
     held_out = None if validation is None else make_rows(*validation).whole()
     if held_out:
@@ -140,16 +134,6 @@ def fit(
     trained = learner.model_at(state[1], jax.random.fold_in(key, epochs))
     trained.eval()
     return FitResult(trained, history, state[0])
-
-
-def peek(stream: Callable[[int], Any]) -> tuple[Callable[[int], Any], Any]:
-    """The first batch, and the stream with that batch still in it."""
-    rest = iter(stream(0))
-    first = next(rest, None)
-    if first is None:
-        raise ValueError("The stream gave no batch.")
-    unread = [itertools.chain([first], rest)]
-    return (lambda epoch: unread.pop() if unread else stream(epoch)), streamed_batch(first)
 
 
 def _train(

@@ -13,9 +13,10 @@ from whiteout_jax.nn.convert import list_layers, require_noisy
 from whiteout_jax.nn.mlp import MLPLayer
 from whiteout_jax.nn.taps import noisy_copy
 from whiteout_jax.noise.base import widen
-from whiteout_jax.noise.sampling import derive
+from whiteout_jax.noise.sampling import as_key, derive
+from whiteout_jax.train.batches import as_arrays
 from whiteout_jax.train.objectives import evaluation_copy
-from whiteout_jax.train.programs import Program, as_key
+from whiteout_jax.train.programs import Program
 
 
 class Prediction(NamedTuple):
@@ -48,7 +49,7 @@ def predict_with_noise(
         out = noisy_copy(nnx.merge(graph, state, copy=True), derive(key, index))(x)
         return widen(transform(out) if transform else out)
 
-    program, args = Program(draw), (state, jax.device_put(x), as_key(key))
+    program, args = Program(draw), (state, jax.device_put(as_arrays(x, "x")), as_key(key))
     mean = squares = jnp.zeros(())
     for index in range(samples):  # Welford's method: memory does not grow with the samples.
         step = program(*args, np.int32(index)) - mean
@@ -71,7 +72,7 @@ def feature_importance(model: Any, x: Any) -> np.ndarray:
 
         return jnp.sqrt(jax.lax.map(squared_slopes, x, batch_size=256).mean(0)) * x.std(0)
 
-    importance = np.asarray(Program(response)(state, widen(np.asarray(x))))
+    importance = np.asarray(Program(response)(state, widen(as_arrays(x, "x"))))
     return importance / (importance.sum() or 1)
 
 

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from tqdm.auto import tqdm
 
 from whiteout_jax.noise.sampling import derive
 from whiteout_jax.train.batches import Batch, Stream, streamed_batch
@@ -27,6 +28,11 @@ class Member(NamedTuple):
 # run(function, state, *shared) compiles and calls function(member, state, *shared), for one
 # member or for many. A function that returns a new state may be given `donate=True`.
 Run = Callable[..., Any]
+
+
+def progress_bar(progress: bool | None, **options: Any) -> Any:
+    """A bar on standard error. With `progress=None`, only on a terminal or in a notebook."""
+    return tqdm(disable=None if progress is None else not progress, leave=False, **options)
 
 
 class Pace:
@@ -64,8 +70,8 @@ class Loop:
         scanned: bool,
         history: bool,
     ) -> None:
-        if batch_size is not None and (batch_size < 1 or stream):
-            raise ValueError("batch_size must be at least 1, and None for a stream of batches.")
+        if batch_size is not None and stream:
+            raise ValueError("A stream brings its own batches, so batch_size must be None.")
         self.learner, self._batch_size, self._stream = learner, batch_size, stream
         self._scanned, self._history = scanned and not stream, history
 

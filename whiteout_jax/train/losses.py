@@ -100,6 +100,8 @@ def check_labels(outputs: Any, y: Any) -> None:
             )
         return
     classes = 2 if outputs.ndim == 1 else max(outputs.shape[-1], 2)
+    if outputs.ndim > 1 and outputs.shape[-1] > 1 and (labels % 1 != 0).any():
+        raise ValueError("Class labels must be whole numbers. For regression, use 'squared_error'.")
     if labels.min() < 0 or labels.max() > classes - 1:
         raise ValueError(
             f"The model's outputs cover the labels 0 to {classes - 1}, but y runs from "

@@ -13,6 +13,7 @@ from jax import Array
 from whiteout_jax.nn.mlp import MLP
 from whiteout_jax.train import losses
 from whiteout_jax.train.batches import Batch
+from whiteout_jax.train.contrastive import ContrastiveDivergence
 
 Objective = Callable[[Any, Batch, Array], Array]
 _EVALUATION_ROWS = 2048
@@ -44,6 +45,11 @@ def ignores_padding(model: Any, objective: Objective) -> bool:
         and isinstance(objective, Supervised)
         and objective.loss in losses.LOSSES.values()
     )
+
+
+def check_inputs(objective: Objective, x: Any) -> None:
+    if isinstance(objective, ContrastiveDivergence) and not 0 <= np.min(x) <= np.max(x) <= 1:
+        raise ValueError("An RBM's inputs must lie between 0 and 1. Scale or binarise them.")
 
 
 def check_targets(model: Any, objective: Objective, batch: Batch, *, weighted: bool) -> None:

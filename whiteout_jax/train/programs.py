@@ -9,27 +9,12 @@ from typing import Any
 
 import jax
 import jax.extend.core as jax_core
-import numpy as np
-from jax import Array
 
 _KEPT_PROGRAMS = 64
 _LONGEST_PLAIN_SUM = 2**16
 
 _programs: collections.OrderedDict[str, Any] = collections.OrderedDict()
 _programs_lock = threading.Lock()
-
-
-def as_key(key: Array | int) -> Array:
-    """A typed key, from a typed key, a legacy `PRNGKey` or a seed."""
-    if isinstance(key, int | np.integer):
-        return jax.random.key(key)
-    if not hasattr(key, "dtype"):
-        raise TypeError(f"key must be a JAX key or an integer seed, not {key!r}.")
-    typed = jax.dtypes.issubdtype(key.dtype, jax.dtypes.prng_key)
-    key = key if typed else jax.random.wrap_key_data(key)
-    if key.shape:
-        raise ValueError(f"key must be a single key, not a batch of shape {key.shape}.")
-    return key
 
 
 def _equations(jaxpr: Any) -> Iterator[Any]:

@@ -5,7 +5,6 @@ import contextlib
 import dataclasses
 import functools
 import hashlib
-import importlib.metadata
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -16,8 +15,8 @@ import numpy as np
 from jax.experimental import multihost_utils
 
 from whiteout_jax.data import storage
-from whiteout_jax.train.fit import progress_bar, require_count
-from whiteout_jax.train.loop import Member, Pace, Run
+from whiteout_jax.train.batches import require_count
+from whiteout_jax.train.loop import Member, Pace, Run, progress_bar
 from whiteout_jax.train.programs import Outline, Program
 from whiteout_jax.tuning import chunks
 from whiteout_jax.tuning.grids import Grid, Stack
@@ -116,8 +115,7 @@ class Engine:
                 "seeds or key": storage.digest(self.key_data),
                 code: hashlib.sha256(programs.encode()).hexdigest(),
             }
-            packages = ("whiteout_jax", "jax", "flax", "optax")
-            manifest["versions"] = {name: importlib.metadata.version(name) for name in packages}
+            manifest["versions"] = storage.versions("jax", "flax", "optax")
         with self.store.writing(manifest, jax.process_index()):
             for result in self.store.results():
                 self.outputs.record(*result)

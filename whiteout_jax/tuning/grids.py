@@ -12,7 +12,7 @@ import jax
 import numpy as np
 from jax import Array
 
-from whiteout_jax.train.programs import as_key
+from whiteout_jax.noise.sampling import as_key
 
 _RESERVED = ("seed", "fold", "dataset", "epoch")
 

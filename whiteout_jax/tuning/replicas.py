@@ -8,8 +8,7 @@ import numpy as np
 
 from whiteout_jax.data import folds as folding
 from whiteout_jax.data.scaling import Scaler
-from whiteout_jax.train.batches import Rows, make_rows
-from whiteout_jax.train.fit import padded_length
+from whiteout_jax.train.batches import Rows, make_rows, padded_length
 
 # Is fitted on a fold's training rows, and gives the transform for both of its parts.
 Preprocess = Callable[[Rows], Callable[[Rows], Rows]]
@@ -53,7 +52,7 @@ def split_table(
         every = np.arange(rows + validation.count)
         return [Fold(Rows._make((*both, len(every))), every[:rows], every[rows:])]
     if isinstance(folds, int | np.integer):
-        units = folding.bind(folding.copies(*jax.tree.leaves((table.x, table.y))), groups)
+        units = folding.bind(folding.copies(*map(jax.tree.leaves, (table.x, table.y))), groups)
         labels = table.y.reshape(rows, -1) if stratify else None
         if labels is not None and labels.shape[1] > 1:
             one_hot = table.y.ndim == 2 and np.allclose(labels.sum(1), 1)

@@ -12,11 +12,9 @@ from flax import nnx
 from jax import Array
 
 from whiteout_jax.data import storage
-from whiteout_jax.noise.sampling import derive
+from whiteout_jax.noise.sampling import as_key, derive
 from whiteout_jax.train import losses, objectives
-from whiteout_jax.train.batches import Rows, as_stream
-from whiteout_jax.train.fit import peek, require_count
-from whiteout_jax.train.programs import as_key
+from whiteout_jax.train.batches import Rows, as_stream, peek, require_count
 from whiteout_jax.tuning import replicas
 from whiteout_jax.tuning.engine import Engine, Options, Replicas
 from whiteout_jax.tuning.grids import as_grid
@@ -86,7 +84,10 @@ def sweep(
         keep_predictions: Whether to keep the outputs, for `SweepResult.predictions`.
         directory: Stores results, and the states of long fits. The same call carries on.
     """
-    for name, count in {"epochs": epochs, "seeds": seeds, "curve_points": curve_points}.items():
+    counts = {"epochs": epochs, "seeds": seeds, "curve_points": curve_points}
+    for name, count in (
+        counts | ({} if batch_size is None else {"batch_size": batch_size})
+    ).items():
         require_count(name, count)
     if validation is not None and (folds is not None or groups is not None):
         raise ValueError("Pass either `validation`, or `folds` and `groups`.")

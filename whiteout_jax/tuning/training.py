@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import importlib.metadata
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -22,6 +21,14 @@ from whiteout_jax.train.programs import Outline
 from whiteout_jax.train.step import Learner, TrainState, all_finite
 from whiteout_jax.tuning import replicas, trees
 from whiteout_jax.tuning.store import Arrays
+
+# Part of a stored sweep's identity. Raise it when a builder with a token computes something else.
+_TOKEN_REVISION = "0.1.0"
+
+
+@functools.lru_cache(64)
+def _known_outlines(token: Any) -> dict[Any, tuple[Outline, bool]]:
+    return {}
 
 
 def initial_rngs(key: Array) -> nnx.Rngs:
@@ -70,21 +77,31 @@ class Training:
         tables = {id(fold.table): fold.table for fold in self.folds}.values()
         pads, convolves = not self.metrics and not self.stream, False
         self._outlines = {}
-
-        def inspect(setting: Any, key: Array, batch: Batch) -> Array:
-            nonlocal pads
-            model = self.learner(Member(setting, key, None)).model
-            pads &= objectives.ignores_padding(model, self.objective)
-            for table in tables:
-                sample = batch._replace(y=table.y)
-                objectives.check_targets(model, self.objective, sample, weighted=weighted)
-            return self.objective(model, batch, key)
-
         batch = self._sample(self.load(0, "train"))
+
+        def inspect(setting: Any) -> tuple[Outline, bool]:
+            paddable = []
+
+            def forward(key: Array, traced: Batch) -> Array:
+                model = self.learner(Member(setting, key, None)).model
+                paddable.append(objectives.ignores_padding(model, self.objective))
+                for table in tables:
+                    sample = traced._replace(y=table.y)
+                    objectives.check_targets(model, self.objective, sample, weighted=weighted)
+                return self.objective(model, traced, key)
+
+            return Outline.of(jax.make_jaxpr(forward)(key, batch)), paddable[0]
+
+        for table in tables:
+            objectives.check_inputs(self.objective, table.x)
+        token = getattr(self.build, "token", None)
+        known = _known_outlines((token, -(-len(batch.weight) // 32))) if token else {}
         for setting in settings:
-            outline = Outline.of(jax.make_jaxpr(functools.partial(inspect, setting))(key, batch))
-            convolves |= outline.convolves_on_cpu
-            self._outlines[_structure(setting)] = outline
+            if (structure := _structure(setting)) not in known:
+                known[structure] = inspect(setting)
+            self._outlines[structure], paddable = known[structure]
+            pads &= paddable
+            convolves |= self._outlines[structure].convolves_on_cpu
         if pads:
             self._load.cache_clear()
             self.lengths = replicas.common_lengths(
@@ -123,7 +140,7 @@ class Training:
 
     def describe(self, member: Member) -> str:
         if self.token:
-            return repr((self.token, importlib.metadata.version("whiteout_jax")))
+            return repr((self.token, _TOKEN_REVISION))
         numbers, rebuild = traced_leaves(member)
 
         def sketch(numbers: Any, held_out: Rows) -> Any:

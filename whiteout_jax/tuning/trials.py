@@ -10,9 +10,10 @@ from jax import Array
 
 from whiteout_jax.data import storage
 from whiteout_jax.nn.taps import traced_leaves
-from whiteout_jax.train.fit import require_count
+from whiteout_jax.noise.sampling import as_key
+from whiteout_jax.train.batches import require_count
 from whiteout_jax.train.loop import Member, Run
-from whiteout_jax.train.programs import Outline, as_key
+from whiteout_jax.train.programs import Outline
 from whiteout_jax.tuning import engine as engines
 from whiteout_jax.tuning import trees
 from whiteout_jax.tuning.grids import as_grid

@@ -1,0 +1,177 @@
+import json
+import re
+from pathlib import Path
+
+import numpy as np
+import optax
+import pandas as pd
+import pytest
+from scipy import stats
+from sklearn.linear_model import LogisticRegression
+from sklearn.model_selection import GridSearchCV
+
+import whiteout_jax as wj
+from whiteout_jax import cli
+from whiteout_jax.study.experiment import partitions, sources
+from whiteout_jax.study.experiment.config import load_config, merged
+from whiteout_jax.tuning.training import Training
+
+CONFIGS = Path(__file__).parents[2] / "configs"
+SMALL = {
+    "data": {"source": "teacher", "sizes": [6, 3], "standardize": False},
+    "network": {"hidden": []},
+    "training": {"epochs": 30, "learning_rate": 0.1},
+    "splits": {"train_rows": 32, "test_rows": 30},
+    "search": {"folds": 2},
+    "repetitions": 3,
+}
+LINEAR = {"linear": {"kind": "linear", "penalty": 1}}
+
+
+@pytest.fixture(autouse=True)
+def no_disk_cache(monkeypatch):
+    monkeypatch.setattr(cli, "_cache_compilations", lambda: None)
+
+
+def design_of(config, setting="all", folder=None):
+    protocol = load_config(config, "standard", {}).settings[setting]
+    return partitions.design(protocol, sources.reader(folder, Path())(protocol))
+
+
+def test_the_runner_is_the_nested_search_written_out_and_resumes(tmp_path, monkeypatch):
+    strengths, gammas = [0.01, 1.0, 30.0], [1.0, 0.2, 0.6]
+    method = {
+        "kind": "whiteout",
+        "sigma2": strengths,
+        "lam": "sigma2",
+        "then": {"gamma": gammas[1:]},
+    }
+    config = SMALL | {"methods": {"whiteout": method}, "title": "<b>"}
+    own = {"=own": wj.Whiteout(30.0, 30.0), "search": GridSearchCV(
+        LogisticRegression(), {"C": [1.0]}, scoring="neg_log_loss", cv=2
+    )}  # fmt: skip
+    result = wj.run_experiment(config, methods=own, directory=tmp_path)
+
+    (x, y, *_), parts = design_of(config)
+    every = wj.sweep(
+        lambda noise, rngs: wj.MLP((6, 3), noise=noise, rngs=rngs),
+        wj.grid(lambda s, g: wj.Whiteout(s, s, g), s=strengths, g=gammas), x, y,
+        folds=[split for p in parts for split in (*p.inner, (p.train, p.test))],
+        optimizer=optax.adam(0.1), epochs=30, key=0,
+    ).metrics.isel(seed=0)  # fmt: skip
+    scores = result.scores.pivot(index="repetition", columns="method", values="score")
+    for number, part in enumerate(parts):
+        inner = every.isel(fold=[3 * number, 3 * number + 1]).mean("fold")
+        merit = (inner.accuracy - 1e-4 * inner.loss).values
+        row = merit[:, 0].argmax()
+        tested = 100 * every.accuracy.values[..., 3 * number + 2]
+        linear = LogisticRegression().fit(x[part.train], y[part.train])
+        expected = [tested[row, merit[row].argmax()], tested[2, 0]]
+        expected.append(100 * linear.score(x[part.test], y[part.test]))
+        np.testing.assert_allclose(scores.loc[number, ["whiteout", *own]], expected, atol=1e-3)
+    gain = result.gains.query("method == 'whiteout'").sort_values("p").iloc[0]
+    interval = stats.ttest_rel(scores.whiteout, scores[gain.rival]).confidence_interval(0.975)
+    np.testing.assert_allclose([gain.low, gain.high], interval, atol=1e-6)
+
+    monkeypatch.setattr(Training, "start", None)
+    again = wj.run_experiment(config, methods=own, directory=tmp_path)
+    pd.testing.assert_frame_equal(again.scores, result.scores)
+    wj.write_report(result, tmp_path)
+    assert "<b>" not in (tmp_path / "report.html").read_text()
+    assert "'=own" in (tmp_path / "table.csv").read_text()
+
+
+@pytest.mark.parametrize("name", ["simulated", "lsvt", "libras", "mnist", "cifar10"])
+def test_each_config_runs_at_a_tiny_size(name, request, tmp_path, capsys):
+    data = [] if name == "simulated" else ["--data-dir", str(request.getfixturevalue("data_dir"))]
+    title, setting = next(iter(load_config(CONFIGS / f"{name}.toml", "quick", {}).chosen().items()))
+    changes = ["repetitions=1", "training.epochs=1", f"only_settings='{title}'"]
+    if setting.splits.train_rows:
+        changes += ["splits.train_rows=100", "splits.test_rows=50"]
+    # Each kind of noise is a program to compile, so the configs take them in turn.
+    methods = {
+        "simulated": ["additive whiteout, tuned gamma", "linear"],
+        "lsvt": ["shakeout", "multiplicative whiteout"],
+        "libras": ["none", "weight decay"],
+        "mnist": ["whiteout"],
+        "cifar10": ["dropout"],
+    }[name]
+    options = [
+        part for change in [*changes, f"only_methods={methods}"] for part in ("--set", change)
+    ]
+    command = ["run", str(CONFIGS / f"{name}.toml"), "--scale", "quick", "--out", str(tmp_path)]
+    assert cli.main([*command, *data, *options]) == 0
+    table = pd.read_csv(tmp_path / "table.csv")
+    assert list(table) == ["setting", "method", "mean", "sd", "paper_mean", "paper_sd"]
+    assert list(table.method) == methods and table["mean"].between(0, 100).all()
+    assert table.paper_mean[0] == setting.paper[methods[0]][0]
+    record = json.loads((tmp_path / "result.json").read_text())
+    assert record["seed"] == 0 and "jax" in record["versions"] and record["hardware"]["cores"]
+    assert ("(subset)" in table.setting[0]) == (
+        name == "cifar10" and "subset" in capsys.readouterr().out
+    )
+
+
+def test_the_lsvt_rates_follow_from_sigma():
+    for title, setting in load_config(CONFIGS / "lsvt.toml", "paper", {}).settings.items():
+        variance = float(re.search(r"[\d.]+", title)[0]) ** 2
+        odds = [r / (1 - r) for m in ("dropout", "shakeout") for r in setting.methods[m].rate]
+        given = [*odds, *setting.methods["additive whiteout"].sigma2]
+        np.testing.assert_allclose(given, [2 * variance, variance, variance], 1e-4)
+
+
+def test_the_stricter_settings_part_no_subject_and_no_copy(data_dir):
+    (_, _, subjects, *_), parts = design_of(
+        CONFIGS / "lsvt.toml", "sigma 0.4, by subject", data_dir
+    )
+    for a, b in (split for p in parts for split in (*p.inner, (p.train, p.test))):
+        assert not set(subjects[a]) & set(subjects[b])
+    for setting, shared in (("n=240", True), ("n=240, distinct", False)):
+        (x, y, *_), (part, *_) = design_of(CONFIGS / "libras.toml", setting, data_dir)
+        train, test = ({row.tobytes() for row in x[rows]} for rows in (part.train, part.test))
+        assert bool(train & test) == shared and len(part.train) == 240
+        assert not shared or set(np.bincount(y[part.train])) == {16}
+        assert all(set(np.concatenate(split)) == set(part.train) for split in part.inner)
+
+
+def test_a_table_of_natural_repeats_is_not_taken_for_copies(tmp_path, rng):
+    x = rng.integers(2, size=(600, 4))
+    frame = pd.DataFrame(x, columns=list("abcd")).assign(y=x[:, 0] ^ (rng.random(600) < 0.1))
+    frame.assign(ID=range(600)).to_csv(path := tmp_path / "t.csv", sep=";", index=False)
+    table = {"data": {"source": "table", "file": str(path), "target": "Y"}, "splits": {"folds": 5}}
+    result = wj.run_experiment(SMALL | table | {"methods": LINEAR, "repetitions": 1})
+    assert result.table["mean"][0] == pytest.approx(100 * np.mean(frame.y == frame.a))
+    assert "'ID' looks like an identifier" in result.notes[0] and "data.keep" in result.notes[0]
+
+
+def test_later_layers_win_and_within_one_a_settings_own_keys():
+    config = SMALL | {"methods": LINEAR, "settings": {"a": {"seed": 1}, "b": {}}}
+    config |= {"scales": {"quick": {"seed": 2, "repetitions": 9}}}
+    for scale, changes, seeds in [
+        ("standard", {}, [1, 0]),
+        ("quick", {}, [2, 2]),
+        ("quick", {"seed": 3, "settings": {"b": {"seed": 4}}}, [3, 4]),
+    ]:
+        assert [s.seed for s in load_config(config, scale, changes).settings.values()] == seeds
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"training": {"epocs": 3}}, "training: unknown key 'epocs'. Did you mean 'epochs'"),
+        ({"repetition": 3}, "Did you mean 'repetitions'"),
+        ({"scales": {"paper": {"splits": {"Train_Rows": 3}}}}, "Did you mean 'train_rows'"),
+        ({"methods": {"m": {"kind": "dropuot"}}}, "Did you mean 'dropout'"),
+        ({"methods": {"m": {"kind": "dropout", "sigma2": 1}}}, "Did you mean 'rate'"),
+        ({"methods": {"m": {"kind": "dropout", "rate": 20}}}, r"methods.m: rate .* \[0, 1\)"),
+        ({"methods": {"m": {"kind": "dropout", "rate": []}}}, "methods.m.rate: .* at least 1"),
+        ({"paper": {"liner": [1.0, 1.0]}}, "Did you mean 'linear'"),
+        ({"training": {"epochs": "3"}}, "training.epochs: .* integer"),
+        ({"splits": {"folds": 3}}, "either folds, or train_rows"),
+        ({"only_settings": ["al"]}, "Did you mean 'all'"),
+        ({"format": 2}, "Upgrade"),
+    ],
+)
+def test_a_mistake_in_a_config_is_named(change, message):
+    with pytest.raises(ValueError, match=message):
+        wj.run_experiment(merged(SMALL | {"methods": LINEAR}, change))

@@ -1,0 +1,1 @@
+"""Experiments that a TOML file describes."""

@@ -1,0 +1,66 @@
+"""The candidates that a method chooses among."""
+
+import itertools
+from typing import Any, NamedTuple
+
+from whiteout_jax.noise import baselines
+from whiteout_jax.noise.base import Noise
+from whiteout_jax.noise.whiteout import Whiteout
+from whiteout_jax.study.experiment.config import Method
+from whiteout_jax.tuning.grids import label
+
+_NOISES: dict[str, Any] = {
+    "whiteout": Whiteout,
+    "dropout": baselines.Dropout,
+    "gaussian_dropout": baselines.GaussianDropout,
+    "dropconnect": baselines.DropConnect,
+    "shakeout": baselines.Shakeout,
+    "jitter": baselines.Jitter,
+}
+
+
+class Candidate(NamedTuple):
+    """A noise, or else a weight decay."""
+
+    noise: Noise | None = None
+    decay: float | None = None
+
+    def __str__(self) -> str:
+        return f"decay={self.decay:g}" if self.noise is None else str(label(self.noise))
+
+
+# The search first picks a row by its first entry, and then an entry of that row.
+Ladder = list[list[Candidate]]
+
+
+def _product(axes: dict[str, list[float]]) -> list[dict[str, float]]:
+    return [dict(zip(axes, values, strict=True)) for values in itertools.product(*axes.values())]
+
+
+def from_config(name: str, method: Method) -> Ladder:
+    given = method.model_dump(exclude={"kind", "then"}, exclude_none=True)
+    axes = {key: values for key, values in given.items() if isinstance(values, list)}
+
+    def candidate(values: dict[str, Any]) -> Candidate:
+        values = given | values
+        if values.get("lam") == "sigma2":
+            values["lam"] = values["sigma2"]
+        if method.kind in _NOISES:
+            return Candidate(_NOISES[method.kind](**values))
+        return Candidate(decay=values.get("decay", 0.0))
+
+    later = _product(method.then) if method.then else []
+    try:
+        return [[candidate(first | step) for step in [{}, *later]] for first in _product(axes)]
+    except ValueError as error:
+        raise ValueError(f"methods.{name}: {error}") from None
+
+
+def from_noises(name: str, noises: Any) -> Ladder:
+    listed = list(noises) if hasattr(noises, "__iter__") else [noises]
+    if not listed or not all(isinstance(noise, Noise) for noise in listed):
+        raise TypeError(
+            f"The method {name!r} must be a noise, a list or grid of noises, or a scikit-learn "
+            f"classifier, not {noises!r}."
+        )
+    return [[Candidate(noise)] for noise in listed]
