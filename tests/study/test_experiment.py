@@ -93,7 +93,7 @@ def test_each_config_runs_at_a_tiny_size(name, request, tmp_path, capsys):
         "simulated": ["additive whiteout, tuned gamma", "linear"],
         "lsvt": ["shakeout", "multiplicative whiteout"],
         "libras": ["none", "weight decay"],
-        "mnist": ["whiteout"],
+        "mnist": ["additive whiteout"],
         "cifar10": ["dropout"],
     }[name]
     options = [

@@ -15,6 +15,12 @@ def test_the_interval_is_nadeau_and_bengios_with_holms_steps(rng):
     np.testing.assert_allclose(table.high - table.difference, half)
 
 
+def test_an_interval_leaves_zero_out_exactly_where_holms_test_rejects(rng):
+    for _ in range(50):
+        table = verdict.paired(pd.DataFrame(rng.normal(0.8, 1, (10, 3))), 0, 0.05)
+        assert list(table.low * table.high > 0) == list(table.p < 0.05)
+
+
 @pytest.mark.parametrize(
     ("means", "metric", "winner", "words"),
     [

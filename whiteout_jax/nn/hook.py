@@ -60,7 +60,13 @@ def keys_like(old: Array, key: Array) -> Array:
     return jax.random.wrap_key_data(bits, impl=jax.random.key_impl(old))
 
 
+def require_rngs(rngs: Any) -> None:
+    if not isinstance(rngs, nnx.Rngs):
+        raise TypeError(f"rngs is a {type(rngs).__name__}. Wrap a seed or a key in nnx.Rngs(...).")
+
+
 def noise_key(rngs: nnx.Rngs) -> Array:
+    require_rngs(rngs)
     for name in ("noise", "default", "params"):
         if name in rngs:
             return rngs[name]()

@@ -10,7 +10,7 @@ from flax import nnx
 from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
-from whiteout_jax.nn.hook import Hook, noise_key
+from whiteout_jax.nn.hook import Hook, noise_key, require_rngs
 from whiteout_jax.noise import sampling
 from whiteout_jax.noise.base import Noise
 from whiteout_jax.noise.ops import DENSE, UNIT_MAJOR
@@ -123,6 +123,7 @@ class MLP(nnx.Module):
     ) -> None:
         if len(sizes) < 2 or min(sizes) < 1:
             raise ValueError(f"sizes needs positive input and output widths, not {sizes}.")
+        require_rngs(rngs)
         self.activation = activation
         self.layers = nnx.List(
             MLPLayer(kernel_init(rngs.params(), shape, jnp.float32))
@@ -140,6 +141,8 @@ class MLP(nnx.Module):
         x = jnp.asarray(x)
         if x.shape[-1:] != (inputs := self.layers[0].inputs,):
             raise ValueError(f"The MLP takes {inputs} inputs, but x has shape {x.shape}.")
+        if not x.size:
+            raise ValueError("x has no rows.")
         return x.reshape(-1, inputs).T
 
     def __call__(self, x: ArrayLike) -> Array:

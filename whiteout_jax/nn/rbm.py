@@ -33,7 +33,7 @@ class Energy(NamedTuple):
 
         def draw(index: int, logits: Array) -> Array:
             uniform = sampling.uniform(sampling.derive(key, index), logits.shape)
-            return (uniform < jax.nn.sigmoid(logits)).astype(logits.dtype)
+            return (uniform < jax.nn.sigmoid(logits)).astype(x.dtype)
 
         logits = draw(0, self.hidden(x)) @ self.kernel.T + self.visible_bias
         return draw(1, logits), logits
@@ -68,8 +68,8 @@ class RBM(nnx.Module):
     ) -> None:
         noise = Whiteout() if noise is None else require_gaussian(noise, "An RBM")
         self.weights = nnx.Param(0.01 * sampling.normal(rngs.params(), (visible, hidden)))
-        self.hidden_bias = nnx.Param(jnp.zeros(hidden))
-        self.visible_bias = nnx.Param(jnp.zeros(visible))
+        self.hidden_bias = nnx.Param(jnp.zeros(hidden, jnp.float32))
+        self.visible_bias = nnx.Param(jnp.zeros(visible, jnp.float32))
         self.hook = NoisyMap(noise, noise_key(rngs))
         self.chains = Chains(jnp.round(sampling.uniform(rngs.params(), (chains, visible))))
         self.chain_seeds = Chains(jax.random.bits(rngs.params(), (chains,), jnp.uint32))

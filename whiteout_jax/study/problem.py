@@ -65,8 +65,8 @@ class Problem:
         notes: Sequence[str] = (),
     ) -> "Problem":
         x, y, classes, notes = np.asarray(x, float), np.asarray(y), None, list(notes)
-        if x.ndim != 2:
-            raise ValueError(f"x must be rows x columns, not of shape {x.shape}.")
+        if x.ndim != 2 or not x.size:
+            raise ValueError(f"x must have rows and columns, not the shape {x.shape}.")
         _require_size(*x.shape)
         weight = np.ones(len(x)) if sample_weight is None else np.asarray(sample_weight, float)
         if y.shape != (len(x),) or weight.shape != y.shape:

@@ -105,7 +105,7 @@ def glm_penalty(
     """
     check_family(family)
     x, w = widen(x), widen(w)
-    if x.ndim != 2 or x.shape[1:] != w.shape[:1]:
+    if x.ndim != 2 or not x.size or x.shape[1:] != w.shape[:1]:
         raise ValueError(f"x must be rows x inputs to match w, not {x.shape} for {w.shape}.")
     if family == "softmax" and w.size == len(w):
         raise ValueError("Softmax needs a column of w for each class. For one, use 'bernoulli'.")

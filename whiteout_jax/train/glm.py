@@ -2,6 +2,7 @@
 
 import functools
 import warnings
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -45,6 +46,9 @@ def _targets(y: Any, family: Family) -> Array:
     if family != "gaussian" and (y.min() < 0 or (family != "poisson" and y.max() > 1)):
         allowed = "at least 0" if family == "poisson" else "between 0 and 1"
         raise ValueError(f"For the {family} family, y must be {allowed}.")
+    certain = {"gaussian": (), "poisson": (0,)}.get(family, (0, 1))
+    if (y == y[0]).all() and np.isin(y, certain).all():
+        raise ValueError("y has only one class, so no fit is finite. Check the labels.")
     return widen(y)
 
 
@@ -67,7 +71,7 @@ def fit_glm(
     Args:
         x: Rows x inputs.
         y: Quantities, counts or labels, to suit the family.
-        noise: A `GaussianNoise`, which may be traced under `vmap`. Or a grid of them, which gives
+        noise: A `GaussianNoise`, which may be traced under `vmap`. Or a grid or list of them, for
             the whole path at once, with the settings along the results' first axis.
         family: "gaussian", "bernoulli", "poisson" or "softmax". Past two classes, softmax's
             expectation is approximate, as in `NoiseFree`.
@@ -89,8 +93,11 @@ def fit_glm(
     centre = np.average(np.asarray(rows.x, float), 0, share)  # In float64, before any rounding.
     data = (widen(rows.x - centre), widen(centre), _targets(rows.y, family), share)
     solve = functools.partial(_solve, *data, family, tolerance, max_iterations)
-    if hasattr(noise, "settings"):
-        glm = jax.vmap(solve)(require_gaussian(noise.settings, "fit_glm"))
+    if isinstance(noise, Sequence):
+        if not noise:
+            raise ValueError("The list of noises is empty. Give at least one.")
+        stack = getattr(noise, "settings", None) or jax.tree.map(lambda *a: jnp.array(a), *noise)
+        glm = jax.vmap(solve)(require_gaussian(stack, "fit_glm"))
     else:
         glm = solve(require_gaussian(noise, "fit_glm"))
     jax.debug.callback(_warn_unless, glm.converged.all())

@@ -1,5 +1,6 @@
 """Drives the step through epochs: inside one compiled loop, or from Python where that is faster."""
 
+import sys
 import time
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
@@ -32,7 +33,8 @@ Run = Callable[..., Any]
 
 def progress_bar(progress: bool | None, **options: Any) -> Any:
     """A bar on standard error. With `progress=None`, only on a terminal or in a notebook."""
-    return tqdm(disable=None if progress is None else not progress, leave=False, **options)
+    disable, pause = None if progress is None else not progress, 0.1 if sys.stderr.isatty() else 5
+    return tqdm(disable=disable, leave=False, mininterval=pause, **options)
 
 
 class Pace:

@@ -86,14 +86,14 @@ class Store:
         with contextlib.ExitStack() as stack:
             path = ":memory:"
             if self.directory:
-                self.directory.mkdir(parents=True, exist_ok=True)
                 path = str(self.directory / f"sweep-{process}.sqlite")
-                try:
-                    stack.enter_context(filelock.FileLock(f"{path}.lock", blocking=False))
-                except filelock.Timeout:
-                    raise RuntimeError(
-                        f"Another run is writing to {self.directory}. Wait for it, or stop it."
-                    ) from None
+                with storage.writing_to(self.directory):
+                    try:
+                        stack.enter_context(filelock.FileLock(f"{path}.lock", blocking=False))
+                    except filelock.Timeout:
+                        raise RuntimeError(
+                            f"Another run is writing to {self.directory}. Wait for it, or stop it."
+                        ) from None
             self._own = self._connect(path)
             for stored in self.manifests():
                 self._require_same(stored, manifest)
