@@ -21,7 +21,7 @@ def sample(key, rows):
 def gaps(sizes, seeds):
     """The RMS gaps between pairs of losses at frozen weights, for each `(n, k)`."""
     model = wj.MLP((5, 8, 1), activation=jax.nn.relu, noise=NOISE, rngs=nnx.Rngs(0))
-    population = sample(jax.random.key(1), 1_000_000)
+    population = sample(jax.random.key(1), 150 * max(n for n, _ in sizes))
     whole = wj.theory.five_losses(model, *population, population=population, key=jax.random.key(2))
 
     def trial(size, key):

@@ -22,14 +22,15 @@ def surfaces(row, samples):
     )
     plain, side = wj.unconvert(model), np.linspace(-1, 1, 64)
     points = np.stack(np.meshgrid(side, side), -1).reshape(-1, 2)
-    sampled, _ = wj.predict_with_noise(model, jnp.asarray(points), key=0, samples=samples)
+    sampled, spread = wj.predict_with_noise(model, jnp.asarray(points), key=0, samples=samples)
     scaled = wj.theory.shrunken(model)(points)
     responses = {"no noise": plain(points), "mean of samples": sampled, "scaled units": scaled}
     levels = np.linspace(responses["no noise"].min(), responses["no noise"].max(), 15)
     for axes, (title, response) in zip(row, responses.items(), strict=True):
         axes.contourf(side, side, response.reshape(64, 64), levels, cmap="RdBu", extend="both")
         axes.set(title=title, xticks=[], yticks=[])
-    print(f"RMS between the sampled and the scaled response: {np.std(sampled - scaled):.4f}")
+    gap, floor = (np.mean(a**2) ** 0.5 for a in (sampled - scaled, spread / samples**0.5))
+    print(f"The two responses differ by {gap:.4f} RMS, where sampling alone gives {floor:.4f}")
 
 
 def histograms(row, epochs):

@@ -8,14 +8,21 @@ import jax
 import numpy as np
 import pytest
 
+from whiteout_jax import cli
+
 # The suite's time goes to tracing and compiling, not to running what was compiled.
-os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=1")
+os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
 gc.set_threshold(200_000)
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25)
 hypothesis.settings.load_profile("seeded")
 
 DATA = Path(__file__).parents[2] / "shared" / "data"
+
+
+@pytest.fixture(autouse=True)
+def no_disk_cache(monkeypatch):
+    monkeypatch.setattr(cli, "_cache_compilations", lambda: None)
 
 
 @pytest.fixture

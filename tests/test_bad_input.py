@@ -110,10 +110,7 @@ def test_float64_mode_changes_only_the_rounding():
 
 
 @pytest.mark.parametrize("obstacle", ["file", "permissions"])
-def test_a_folder_that_cannot_be_written_is_refused_before_training(
-    obstacle, tmp_path, capsys, monkeypatch
-):
-    monkeypatch.setattr(cli, "_cache_compilations", lambda: None)
+def test_a_folder_that_cannot_be_written_is_refused_before_training(obstacle, tmp_path, capsys):
     out = tmp_path / "out"
     {"file": out.touch, "permissions": out.mkdir}[obstacle](0o555)
     if out.is_dir() and os.access(out, os.W_OK):

@@ -33,6 +33,11 @@ def test_the_example_scripts(data_dir, tmp_path, capsys):
     assert (tmp_path / "f.png").stat().st_size > 10_000
 
 
+def test_the_reference_lists_every_public_name():
+    listed = re.findall(r"^::: .*\.(\w+)$", (ROOT / "docs/api.md").read_text(), re.MULTILINE)
+    assert {*wj.__all__, *wj.theory.__all__} - set(listed) == {"theory"}
+
+
 def example(name):
     return runpy.run_path(str(ROOT / f"examples/{name}.py"))["main"]
 
@@ -48,7 +53,8 @@ def test_the_penalty_shapes_match_the_literal_algorithm(tmp_path, capsys):
 
 def test_scaled_units_match_the_sampled_jitter(tmp_path, capsys):
     example("jitter")(tmp_path / "f.png", 100, 10)
-    assert figures(r"response: ([\d.]+)", capsys)[0] < 0.5
+    gap, floor = figures(r"(?:by|gives) ([\d.]+)", capsys)
+    assert gap == pytest.approx(floor, rel=0.1)
 
 
 def test_more_noise_leaves_less_sensitivity(tmp_path, capsys):

@@ -28,11 +28,6 @@ SMALL = {
 LINEAR = {"linear": {"kind": "linear", "penalty": 1}}
 
 
-@pytest.fixture(autouse=True)
-def no_disk_cache(monkeypatch):
-    monkeypatch.setattr(cli, "_cache_compilations", lambda: None)
-
-
 def design_of(config, setting="all", folder=None):
     protocol = load_config(config, "standard", {}).settings[setting]
     return partitions.design(protocol, sources.reader(folder, Path())(protocol))

@@ -3,6 +3,8 @@
 import dataclasses
 import io
 import json
+import re
+import shlex
 import subprocess
 import sys
 from pathlib import Path
@@ -25,11 +27,6 @@ from whiteout_jax.study.networks import select_blends
 SMALL = wj.Recipe(hidden=16, epochs=60, folds=3, variants=2, refits=1)
 OPTIONS = ["--hidden", "16", "--epochs", "60", "--folds", "3", "--variants", "2", "--quiet"]
 RELEASED = Path(__file__).parents[1] / "released"
-
-
-@pytest.fixture(autouse=True)
-def no_disk_cache(monkeypatch):
-    monkeypatch.setattr(cli, "_cache_compilations", lambda: None)
 
 
 def table(rows=90, seed=0):
@@ -106,6 +103,23 @@ def test_compare_finds_a_planted_difference_and_saves_a_model(tmp_path, capsys):
     assert (
         wj.load_model(tmp_path).predict(table(seed=1)).prediction == table(seed=1).label
     ).mean() > 0.9
+
+
+def test_the_manuals_commands_run(tmp_path, monkeypatch, capsys, data_dir):
+    """They are shrunk to the sizes of the tests above, whose programs they then reuse."""
+    root = Path(__file__).parents[2]
+    pages = "".join(p.read_text() for p in [root / "README.md", *sorted(root.glob("docs/*.md"))])
+    monkeypatch.chdir(tmp_path)
+    Path("configs").symlink_to(root / "configs")
+    Path("study.toml").write_text(re.search(r"```toml\n(.*?)```", pages, re.DOTALL)[1])
+    table().rename(columns={"label": "outcome"}).assign(subject=range(90)).to_csv("data.csv")
+    table(seed=1).to_csv("new.csv")
+    published = ["--scale", "quick", "--set", "only_methods='linear'", "--set", "repetitions=1"]
+    for line in dict.fromkeys(re.findall(r"^whiteout (\w+ [^>#\n]*)", pages, re.MULTILINE)):
+        args = shlex.split(line.replace("DATA", str(data_dir)))
+        less = {"tune": OPTIONS, "compare": [*OPTIONS, "--repeats", 1]}.get(args[0], [])
+        code, printed, errors = command(capsys, *args, *(published if "configs/" in line else less))
+        assert code == 0 and printed and "nan" not in printed, errors
 
 
 def test_a_label_of_the_subject_alone_is_chance_under_groups(rng):

@@ -1,6 +1,7 @@
 """Sweeps that the tests run in other processes: `jobs.py JOB OUT [DIRECTORY]`."""
 
 import os
+import signal
 import sys
 
 import jax
@@ -44,9 +45,9 @@ def mlp(directory=None, epochs=60, **options):
 
 def long(directory=None):
     job.CHECKPOINT_SECONDS = 0.02
-    print("ready", flush=True)
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job ignores Ctrl-C.
     return mlp(
-        directory, int(os.environ.get("EPOCHS", 60_000)), chunk_size=3, search=None, curve_points=3
+        directory, int(os.environ.get("EPOCHS", 20_000)), chunk_size=3, search=None, curve_points=3
     )
 
 
