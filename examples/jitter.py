@@ -49,7 +49,7 @@ def histograms(row, epochs):
         kernels = [np.ravel(layer.kernel) for layer in result.model(index).layers]
         print(f"{label}: SD of each layer's weights", [f"{k.std():.2f}" for k in kernels])
         for number, (axes, kernel) in enumerate(zip(row, kernels, strict=True), 1):
-            axes.hist(kernel, 21, (-3, 3), histtype="step", label=label)
+            axes.hist(kernel, 21, range=(-3, 3), histtype="step", label=label)
             axes.set_title(f"weights of layer {number}")
     row[0].legend(frameon=False, fontsize=8)
 

@@ -12,7 +12,7 @@ from sklearn import datasets as bundled
 
 from whiteout_jax.data import datasets
 
-DEVELOPMENT = ("lsvt", "libras", "wine", "GunPoint", "NCI60", "diabetes", "Hitters", "Auto")
+DEVELOPMENT = ("lsvt", "libras", "wine", "GunPoint", "diabetes", "Hitters", "Auto")
 # Fixed before any work on the recipe, and run once after it was frozen.
 TEST = ("breast_cancer", "Khan", "ArrowHead", "OSULeaf", "Boston", "Covid3Month")
 REGRESSION = ("diabetes", "Hitters", "Auto", "Boston", "Covid3Month")
@@ -38,10 +38,6 @@ def islp(name):
     if name == "Khan":
         x, y = (pd.concat([read(f"Khan_{v}train"), read(f"Khan_{v}test")]) for v in "xy")
         return x.to_numpy(), y.iloc[:, 0].to_numpy()
-    if name == "NCI60":  # Without the cancer types that have fewer than five cell lines.
-        labels = read("NCI60labs").iloc[:, 0]
-        common = (labels.map(labels.value_counts()) >= 5).to_numpy()
-        return np.load(shipped("ISLP", "data/NCI60data.npy"))[common], labels.to_numpy()[common]
     frame = read(name).dropna().drop(columns="name", errors="ignore")
     y = frame.pop({"Hitters": "Salary", "Auto": "mpg", "Boston": "medv"}[name])
     return pd.get_dummies(frame).to_numpy(float), y.to_numpy()

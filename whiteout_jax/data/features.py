@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from whiteout_jax.data.tables import as_text, to_labels, to_numbers
+from whiteout_jax.data.cells import as_text, to_labels, to_numbers
 
 _IDENTIFIER = re.compile(
     r"(?i:(.*[\W_])?(id|uuid|identifier)|id[\W_].*|index|name|row|unnamed: 0"

@@ -4,7 +4,6 @@ import csv
 import dataclasses
 import io
 import re
-import unicodedata
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Literal
@@ -12,14 +11,12 @@ from typing import Any, Literal
 import numpy as np
 import pandas as pd
 
+from whiteout_jax.data.cells import GROUPED, as_text
+
 MOST_BYTES = 200 * 2**20
 _WORKBOOKS = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods")
 _DIALECT_SAMPLE = 10_000
-_MISSING = ("", "na", "n/a", "#n/a", "<na>", "nan", "null", "?")
-_MISSING_NUMBER = ("-", "--", ".", "none")  # In a text column these can be labels.
 _COMMA_DECIMAL = re.compile(r"[+-]?(\d*|\d{1,3}(\.\d{3})+),\d+([eE][+-]?\d+)?")
-_GROUPED = {mark: rf"[+-]?[1-9]\d{{0,2}}(\{mark}\d{{3}})+" for mark in ",."}
-_DRESSED_NUMBER = r"[^\w\s]{0,2}\s?\d[\d\s.,'’]*\s?[^\w\s]?"
 _SUMMARY = re.compile(r"(grand )?(totals?|sum|mean|average):?", re.IGNORECASE)
 
 
@@ -99,12 +96,6 @@ def _sheet_rows(path: Path, form: Format) -> list[list[Any]]:
     return [[] if number < form.skip_rows else row for number, row in enumerate(rows)]
 
 
-def as_text(cell: Any) -> str:
-    """A cell as a label. A whole number reads the same from a workbook and from text."""
-    whole = isinstance(cell, float | np.floating) and float(cell).is_integer()
-    return str(int(cell)) if whole else " ".join(unicodedata.normalize("NFC", str(cell)).split())
-
-
 def _is_number(cell: str) -> bool:
     return bool(re.fullmatch(r"[+-]?[\d.,]*\d[\d.,]*([eE][+-]?\d+)?", cell))
 
@@ -175,12 +166,12 @@ def _decimal_mark(frame: pd.DataFrame, usual: str) -> str:
     points = [cell for cell in texts if "," not in cell and _is_number(cell)]
     pointed = next(iter(points), None)
     if not commas:
-        if points and all(re.fullmatch(_GROUPED["."], cell) for cell in points):
+        if points and all(re.fullmatch(GROUPED["."], cell) for cell in points):
             raise ValueError(
                 f"The point in {pointed!r} may mark decimals or thousands. Pass --decimal."
             )
         return "."
-    if pointed or all(re.fullmatch(_GROUPED[","], cell) for cell in commas):
+    if pointed or all(re.fullmatch(GROUPED[","], cell) for cell in commas):
         raise ValueError(
             f"The comma in {commas[0]!r} may mark decimals or thousands"
             + (f", as the table also holds {pointed!r}" if pointed else "")
@@ -192,7 +183,7 @@ def _decimal_mark(frame: pd.DataFrame, usual: str) -> str:
 def read_table(
     path: str | Path, form: Format | None = None, expected: Sequence[str] = ()
 ) -> pd.DataFrame:
-    """Reads CSV, TSV, a workbook or Parquet. `to_numbers` and `to_labels` then type the columns.
+    """Reads CSV, TSV, a workbook or Parquet. `Problem.from_table` then types the columns.
 
     Args:
         path: The file.
@@ -219,67 +210,3 @@ def read_table(
         "missing": tuple(form.missing),
     }
     return frame
-
-
-def to_labels(column: pd.Series, *, as_written: bool = False) -> pd.Series:
-    """The cells as text, with None where they are missing. `as_written` keeps words like NA."""
-    usual = ("",) if as_written else _MISSING
-    absent = {*usual, *(word.casefold() for word in column.attrs.get("missing", ()))}
-    texts = (as_text(cell) for cell in column.astype(object).where(column.notna(), ""))
-    labels = [None if text.casefold() in absent else text for text in texts]
-    return pd.Series(labels, column.index, object, column.name)
-
-
-def to_numbers(column: pd.Series, *, required: bool = False) -> np.ndarray | None:
-    """The cells as floats with NaN where they are missing, or None for a column of text."""
-    mark, plain = column.attrs.get("decimal", "."), not column.attrs.get("missing")
-    values = None
-    if plain and (mark == "." or column.dtype != object) and column.dtype.kind in "fiubO":
-        try:
-            cells = column.to_numpy(na_value=np.nan)
-            if cells.dtype != object or "_" not in "".join(map(str, cells)):  # float("1_2") is 12.
-                values = cells.astype(float)
-        except (TypeError, ValueError):
-            pass
-    if isinstance(column.dtype, pd.CategoricalDtype) and not required:
-        return None
-    if values is None and (values := _parse(column, mark, required)) is None:
-        return None
-    if np.isinf(values).any():
-        row = column.index[np.isinf(values).argmax()]
-        raise ValueError(f"Column {column.name!r} is infinity in row {row}. Mend or blank it.")
-    return values
-
-
-def _parse(column: pd.Series, mark: str, required: bool) -> np.ndarray | None:
-    other = "." if mark == "," else ","
-    thousands = re.compile(rf"{_GROUPED[other]}(\{mark}\d+)?")
-
-    def parse(cell: Any, text: str | None) -> float | None:
-        if text is None or text.casefold() in _MISSING_NUMBER:
-            return np.nan
-        if isinstance(cell, int | float):
-            return float(cell)
-        text = text.replace("−", "-")
-        text = text.replace(other, "") if thousands.fullmatch(text) else text
-        try:
-            return None if other in text or "_" in text else float(text.replace(mark, "."))
-        except ValueError:
-            return None
-
-    labels = to_labels(column)
-    parsed = list(map(parse, column, labels))
-    strays = labels[[value is None for value in parsed]]
-    if strays.empty:
-        codes = [parse(word, word) for word in column.attrs.get("missing", ())]  # Such as -999.
-        values = np.array(parsed, float)
-        return np.where(np.isin(values, np.array(codes, float)), np.nan, values)
-    numbers = sum(value is not None and not np.isnan(value) for value in parsed)
-    dressed = strays.str.fullmatch(_DRESSED_NUMBER).sum()
-    if required or 2 * (numbers + dressed) > numbers + len(strays):
-        raise ValueError(
-            f"Column {column.name!r} holds numbers, but row {strays.index[0]} has "
-            f"{strays.iloc[0]!r}. Mend it, or pass --missing WORD"
-            + ("." if required else ", --categorical COLUMN or --ignore COLUMN.")
-        )
-    return None

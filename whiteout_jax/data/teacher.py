@@ -44,7 +44,7 @@ def make_teacher(
         dead_inputs: How many of the last inputs have weights of exactly zero.
         tolerance: How far a class's share may be from even.
 
-    Example:
+    Examples:
         >>> x, y = make_teacher((50, 10, 5), seed=0).sample(100, seed=1)
         >>> x.shape, int(y.max())
         ((100, 50), 4)

@@ -151,7 +151,7 @@ def calibrate(model: Any, *args: Any, layers: Selector | None = None, **kwargs: 
         layers: Which layers to calibrate, as for `convert`.
         **kwargs: More arguments for the model.
 
-    Example:
+    Examples:
         >>> import whiteout_jax as wj
         >>> model = wj.MLP((8, 16, 2), rngs=nnx.Rngs(0))
         >>> like_dropout = wj.calibrate(model, jnp.ones((32, 8)))

@@ -112,7 +112,7 @@ def convert(
         layers: Limits the conversion to a type, a path or glob, a predicate on a `Layer`, or a
             list of these.
 
-    Example:
+    Examples:
         >>> import whiteout_jax as wj
         >>> model = nnx.Sequential(nnx.Linear(4, 2, rngs=nnx.Rngs(0)), nnx.relu)
         >>> noisy = wj.convert(model, wj.Whiteout(0.01), rngs=nnx.Rngs(1))

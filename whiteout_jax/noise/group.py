@@ -28,7 +28,7 @@ class GroupLasso(GaussianNoise):
             inputs, which in a Flax kernel are the last axis but one.
         eps: As for `Whiteout`.
 
-    Example:
+    Examples:
         >>> noise = GroupLasso(1.0, groups=[0, 0, 1])
         >>> noise.phi(jnp.array([3.0, 4.0, 2.0])).round(3).tolist()
         [2.5, 2.5, 2.0]

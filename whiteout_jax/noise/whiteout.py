@@ -64,7 +64,7 @@ class Whiteout(GaussianNoise):
         gamma: Shape of the sparsity term, in [0, 2): 1 acts as the lasso.
         eps: Weights within this of zero get a smoothed, finite variance.
 
-    Example:
+    Examples:
         >>> noise = Whiteout(sigma2=0.5, lam=0.25)
         >>> round(float(noise.variance(jnp.ones(2), jnp.array([2.0, 0.0]))), 3)
         2.0

@@ -13,9 +13,10 @@ from whiteout_jax.study import recipe as recipes
 from whiteout_jax.study import verdict
 from whiteout_jax.study.linear import estimator_answers, select_linear
 from whiteout_jax.study.model import TableModel
-from whiteout_jax.study.networks import Selected, select_blends
+from whiteout_jax.study.networks import select_blends
 from whiteout_jax.study.problem import Problem
 from whiteout_jax.study.recipe import Recipe
+from whiteout_jax.study.selection import Selected
 from whiteout_jax.study.tune import TuneResult, tune
 from whiteout_jax.train.batches import require_count
 from whiteout_jax.train.loop import progress_bar

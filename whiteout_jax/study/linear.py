@@ -9,9 +9,9 @@ import threadpoolctl
 from sklearn import base, exceptions, linear_model, utils
 
 from whiteout_jax.study.model import Preparation, TableModel
-from whiteout_jax.study.networks import HeldOut, Selected, balanced
 from whiteout_jax.study.problem import Problem
 from whiteout_jax.study.recipe import CORE, Recipe
+from whiteout_jax.study.selection import HeldOut, Selected, balanced
 
 _ABSENT_LOGIT = -30.0
 

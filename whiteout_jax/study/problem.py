@@ -8,8 +8,8 @@ import numpy as np
 import pandas as pd
 
 from whiteout_jax.data import folds
+from whiteout_jax.data.cells import as_text, to_labels, to_numbers
 from whiteout_jax.data.features import Features, distinct_labels, find_column, is_identifier
-from whiteout_jax.data.tables import as_text, to_labels, to_numbers
 
 Task = Literal["classification", "regression"]
 MOST_ROWS, MOST_COLUMNS, MOST_CELLS, MOST_CLASSES = 100_000, 50_000, 20_000_000, 200

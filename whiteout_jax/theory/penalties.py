@@ -97,7 +97,7 @@ def glm_penalty(
         exact: Gives Σ [E A(η + s z) - A(η)] instead. That needs a `GaussianNoise`, unless the
             family is Gaussian, and for softmax two classes.
 
-    Example:
+    Examples:
         >>> from whiteout_jax import Whiteout
         >>> x, w = jnp.ones((1, 2)), jnp.array([3.0, -1.0])
         >>> round(float(glm_penalty(Whiteout.lasso(0.5), x, w, family="gaussian")), 3)

@@ -79,7 +79,7 @@ def fit_glm(
         tolerance: Stops when a step moves the fit by less than this part of its size.
         max_iterations: Stops anyway, with a warning.
 
-    Example:
+    Examples:
         >>> x = np.array([[1.0, 0.1], [-1.0, 0.1], [1.0, -0.1], [-1.0, -0.1]])
         >>> glm = fit_glm(x, x @ np.array([2.0, 1.0]), Whiteout.lasso(1.0))
         >>> [round(float(w), 3) for w in glm.coef]

@@ -197,7 +197,7 @@ def grid(make: Callable[..., Any] | Sequence[Any], /, **axes: Any) -> Grid:
         make: A noise class, `dict`, or any function of the axes. Or a list of settings.
         **axes: A list, tuple, range, 1-D array or grid is an axis. Anything else is fixed.
 
-    Example:
+    Examples:
         >>> import whiteout_jax as wj
         >>> wj.grid(wj.Whiteout, sigma2=[0.1, 0.4], gamma=[0.5, 1.0, 1.5], lam=0.1)
         Grid(sigma2: 2, gamma: 3)

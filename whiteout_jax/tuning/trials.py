@@ -94,7 +94,7 @@ def map_trials(
     Returns:
         The trial's pytree, with each leaf an `xarray.DataArray` over the grid's axes and "seed".
 
-    Example:
+    Examples:
         >>> import whiteout_jax as wj
         >>> def trial(setting, key):
         ...     return {"draw": setting["scale"] * jax.random.normal(key)}
