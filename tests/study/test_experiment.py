@@ -139,6 +139,12 @@ def test_a_table_of_natural_repeats_is_not_taken_for_copies(tmp_path, rng):
     assert "'ID' looks like an identifier" in result.notes[0] and "data.keep" in result.notes[0]
 
 
+def test_a_released_config_still_opens():
+    path = Path(__file__).parents[1] / "released/config-1/study.toml"
+    setting = load_config(path, "standard", {}).settings["all"]
+    assert setting.methods["whiteout"].sigma2 == [0.003, 0.03, 0.3] and setting.splits.folds == 5
+
+
 def test_later_layers_win_and_within_one_a_settings_own_keys():
     config = SMALL | {"methods": LINEAR, "settings": {"a": {"seed": 1}, "b": {}}}
     config |= {"scales": {"quick": {"seed": 2, "repetitions": 9}}}

@@ -192,7 +192,7 @@ class Setting(Protocol):
 class Experiment(_Section):
     """A config at one scale, with each setting spelt out."""
 
-    format: int = FORMAT
+    format: PositiveInt = FORMAT
     title: str = "Experiment"
     metric: Literal["accuracy", "error"] = "accuracy"
     notes: Names = []
@@ -258,8 +258,8 @@ def load_config(
             raw, source = dict(source), "The config"
         else:
             raw = tomllib.loads(Path(source).read_text("utf-8-sig"))
-        if raw.get("format", FORMAT) != FORMAT:
-            raise ValueError(f"this release reads format {FORMAT} alone. Upgrade whiteout_jax.")
+        if isinstance(raw.get("format"), int) and raw["format"] > FORMAT:
+            raise ValueError(f"this release reads up to format {FORMAT}. Upgrade whiteout_jax.")
         require_known(raw, [*Experiment.model_fields, *Setting.model_fields, "scales"], "key")
         scales = {"standard": {}, **_tables(raw.pop("scales", {}), "scales")}
         require_known([scale], scales, "scale")
