@@ -61,7 +61,7 @@ def main(path="five_losses.png", counts=(4, 16, 64, 256), seeds=200):
             axes.loglog(sizes, values, "o-", label=f"{name} ({slope:.2f})")
             print(f"{name} against {across}: slope {slope:.2f}, ending at {values[-1]:.3f}")
         axes.set(xlabel=across, ylabel=up)
-        axes.legend(frameon=False, fontsize=8)
+        axes.legend(frameon=False, fontsize=7, loc="lower left")
     figure.savefig(path, dpi=100)
 
 

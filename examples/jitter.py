@@ -51,7 +51,7 @@ def histograms(row, epochs):
         for number, (axes, kernel) in enumerate(zip(row, kernels, strict=True), 1):
             axes.hist(kernel, 21, range=(-3, 3), histtype="step", label=label)
             axes.set_title(f"weights of layer {number}")
-    row[0].legend(frameon=False, fontsize=8)
+    row[0].legend(frameon=False, fontsize=7, loc="upper left")
 
 
 def main(path="jitter.png", samples=2000, epochs=5000):
