@@ -111,6 +111,7 @@ class Splits(_Section):
     folds: Annotated[int, Field(ge=2)] | None = None
     train_rows: PositiveInt | None = None
     test_rows: PositiveInt | None = None
+    stratify: bool = True
     by_group: bool = True
     duplicates: Literal["together", "apart", "drop"] = "together"
 

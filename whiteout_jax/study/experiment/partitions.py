@@ -73,15 +73,16 @@ def design(protocol: Protocol, source: Source) -> Design:
             "most that many splits.test_rows."
         )
     apart = len(units) + np.arange(splits.test_rows or source.tested)
+    strata = y[rows] * splits.stratify
 
     def outer(repetition: int, rng: np.random.Generator) -> list[folds.Split]:
         if splits.folds:
-            parts = folds.make_folds(units[rows], y[rows], splits.folds, int(rng.integers(2**31)))
+            parts = folds.make_folds(units[rows], strata, splits.folds, int(rng.integers(2**31)))
             return [(rows[train], rows[test]) for train, test in parts]
         assert splits.train_rows
         if protocol.data.source == "teacher":
             return [(repetition * splits.train_rows + np.arange(splits.train_rows), apart)]
-        turns = _even_order(units[rows], y[rows], rng)
+        turns = _even_order(units[rows], strata, rng)
         train, test = _held_out(turns, splits.train_rows, 0 if source.tested else splits.test_rows)
         return [(rows[train], apart if source.tested else rows[test])]
 
