@@ -18,7 +18,7 @@ def main(scale="quick", out="laplace", changes=None):
     options = {"scale": scale, "changes": changes, "directory": Path(out, "sweeps")}
     result = wj.run_experiment(config, methods={"Laplace": noises}, **options)
     wj.write_report(result, out)
-    print(result.overview(), result.gains.query("method == 'Laplace'"), sep="\n")
+    print(result.gains.query("method == 'Laplace'").dropna(axis=1).to_string())
 
 
 if __name__ == "__main__":

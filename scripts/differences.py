@@ -17,6 +17,7 @@ def training(**keys):
 
 SMALL_START = {"small initial weights": {"network": {"init_sd": 0.1}}}
 SQUARED = {"squared loss": training(loss="brier")}
+STRONG_DROPOUT = {"only_settings": "sigma 0.7", "only_methods": "dropout"}
 # For each config: the cells to look at, and the changes to try.
 STUDIES = {
     "simulated": (
@@ -39,7 +40,13 @@ STUDIES = {
             "only_methods": ["none", "shakeout", "multiplicative whiteout"],
             "repetitions": 2,
         },
-        {**SMALL_START, **SQUARED, "five times the epochs": training(epochs=50_000)},
+        {
+            **SMALL_START,
+            **SQUARED,
+            "five times the epochs": training(epochs=50_000),
+            "strong dropout": STRONG_DROPOUT,
+            "the same, for the paper's epochs": STRONG_DROPOUT | training(epochs=100_000),
+        },
     ),
     "libras": (
         {
