@@ -102,6 +102,8 @@ def test_equal_programs_with_other_constants_are_not_confused():
         big = np.ones(100_000, np.float32)
         big[50_000] = fill
         assert Program(lambda index, big=big: jnp.asarray(big)[index])(50_000) == fill
+        nested = jax.jit(lambda index, big=big: jnp.asarray(big)[index])
+        assert Program(lambda index, f=nested: jax.lax.map(f, index[None]))(50_000) == fill
 
 
 def test_every_step_has_fresh_noise_and_follows_the_schedule():

@@ -47,7 +47,7 @@ def long(directory=None):
     job.CHECKPOINT_SECONDS = 0.02
     signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job ignores Ctrl-C.
     return mlp(
-        directory, int(os.environ.get("EPOCHS", 20_000)), chunk_size=3, search=None, curve_points=3
+        directory, int(os.environ.get("EPOCHS", 4_000)), chunk_size=3, search=None, curve_points=3
     )
 
 

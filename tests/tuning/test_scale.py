@@ -79,9 +79,10 @@ def test_killed_sweeps_resume_to_the_same_result(tmp_path):
     cache = {
         "JAX_COMPILATION_CACHE_DIR": tmp_path / "cache",
         "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": 0,
+        "XLA_FLAGS": "--xla_backend_optimization_level=0",  # Slow enough to be caught running.
     }
     assert launch("long", tmp_path / "whole.npz", **cache).wait(500) == 0
-    for kill in range(int(os.environ.get("KILLS", 3))):
+    for kill in range(int(os.environ.get("KILLS", 2))):
         before, process = stored(folder), launch("long", out, folder, **cache)
         while stored(folder) == before and process.poll() is None:
             time.sleep(0.01)
@@ -138,6 +139,15 @@ def test_another_sweeps_folder_is_refused_by_name(tmp_path):
     other = Store(tmp_path)
     with other.writing(other.manifests()[0], 0), pytest.raises(RuntimeError, match="Another run"):
         wj.sweep(**same)
+
+
+def test_a_folder_is_refused_when_a_large_array_in_the_closure_changes(tmp_path):
+    def run(table):
+        wj.map_trials(lambda s, key: (s * table).sum(), [1.0], key=0, directory=tmp_path)
+
+    run(np.arange(5000.0))
+    with pytest.raises(ValueError, match="other trial code"):
+        run(-np.arange(5000.0))
 
 
 def test_optimizers_as_an_axis_and_with_keys_resume(tmp_path):

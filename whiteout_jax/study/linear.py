@@ -35,7 +35,8 @@ def _path(problem: Problem, rows: np.ndarray, penalties: Any, recipe: Recipe) ->
             coef, bias = np.zeros((count, x.shape[1])), np.full(count, _ABSENT_LOGIT)
             bias[present] = 0
             if len(present) > 1:
-                logistic.set_params(C=1 / penalty).fit(x, y, weight)
+                # Through the weights, as scikit-learn's versions name the penalty differently.
+                logistic.fit(x, y, weight / penalty)
                 fitted = present[-len(logistic.coef_) :]
                 coef[fitted], bias[fitted] = logistic.coef_, logistic.intercept_
         members = [[(coef @ basis.T, bias)]]

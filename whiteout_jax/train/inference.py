@@ -49,7 +49,7 @@ def predict_with_noise(
         out = noisy_copy(nnx.merge(graph, state, copy=True), derive(key, index))(x)
         return widen(transform(out) if transform else out)
 
-    program, args = Program(draw), (state, jax.device_put(as_arrays(x, "x")), as_key(key))
+    program, args = Program(draw), (state, jax.device_put(x), as_key(key))
     mean = squares = jnp.zeros(())
     for index in range(samples):  # Welford's method: memory does not grow with the samples.
         step = program(*args, np.int32(index)) - mean

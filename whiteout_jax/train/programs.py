@@ -10,6 +10,8 @@ from typing import Any
 import jax
 import jax.extend.core as jax_core
 
+from whiteout_jax.data import storage
+
 _KEPT_PROGRAMS = 64
 _LONGEST_PLAIN_SUM = 2**16
 
@@ -22,6 +24,22 @@ def _equations(jaxpr: Any) -> Iterator[Any]:
         yield equation
         for inner in jax_core.jaxprs_in_params(equation.params):
             yield from _equations(inner)
+
+
+def full_text(traced: Any, lowered: Any) -> str:
+    """What a program computes. Newer JAX leaves large constants out of its text, so add them."""
+    text = lowered.as_text()
+    if "jax.const" not in text:
+        return text
+    inner = (j for e in _equations(traced.jaxpr) for j in jax_core.jaxprs_in_params(e.params))
+    jaxprs: list[Any] = [traced.jaxpr, *inner]
+    constants = (constant for jaxpr in jaxprs for constant in jaxpr.consts)
+    return text + storage.digest(*map(without_key_type, constants))
+
+
+def without_key_type(array: Any) -> Any:
+    is_key = jax.dtypes.issubdtype(jax.typeof(array).dtype, jax.dtypes.prng_key)
+    return jax.random.key_data(array) if is_key else array
 
 
 def size_in_bytes(array: Any) -> int:
@@ -69,7 +87,7 @@ def _cpu_options(outline: Outline, one_core: bool) -> dict[str, Any]:
 def _compile(traced: Any, signature: Any, one_core: bool) -> Any:
     on_cpu, lowered = jax.default_backend() == "cpu", traced.lower()
     options = _cpu_options(Outline.of(traced.jaxpr), one_core) if on_cpu else {}
-    text = lowered.as_text()
+    text = full_text(traced, lowered)
     if "callback" in text:  # The text does not say which Python function is called.
         return lowered.compile(options)
     # Keyed by the program, not the function: a fresh lambda hits, and a changed closure misses.

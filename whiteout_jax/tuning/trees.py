@@ -8,12 +8,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from whiteout_jax.train.programs import full_text, without_key_type
 from whiteout_jax.tuning.store import Arrays
 
 
 def program_text(function: Callable[..., Any], *args: Any) -> str:
     """What a function computes, in a form that does not depend on the devices at hand."""
-    text = jax.jit(function).trace(*args).lower(lowering_platforms=("cpu",)).as_text()
+    traced = jax.jit(function).trace(*args)
+    text = full_text(traced, traced.lower(lowering_platforms=("cpu",)))
     return re.sub(r"^module @\S+", "", text)
 
 
@@ -21,9 +23,7 @@ def named_arrays(tree: Any) -> Arrays:
     """Host arrays by path, in dtypes that NumPy and safetensors know."""
 
     def to_host(leaf: Any) -> np.ndarray:
-        if jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key):
-            leaf = jax.random.key_data(leaf)
-        array = np.asarray(leaf)
+        array = np.asarray(without_key_type(leaf))
         return array.astype(np.float32) if array.dtype == jnp.bfloat16 else array
 
     return {leaf_name(path): to_host(leaf) for path, leaf in jax.tree.leaves_with_path(tree)}

@@ -16,22 +16,24 @@ from whiteout_jax.study.experiment.result import Outcome
 
 
 def _accuracies(
-    protocol: Protocol, design: Design, models: Iterable[Any], split: Split
+    protocol: Protocol, design: Design, model: Any, split: Split, fits: Iterable[dict[str, Any]]
 ) -> Iterator[float]:
+    """Fits the model with each of several options in turn."""
     x, x_held = (design.source.x[rows].reshape(len(rows), -1) for rows in split)
     y, y_held = (design.source.y[rows] for rows in split)
     if protocol.data.standardize:
         scale = Scaler.fit(x)
         x, x_held = scale(x), scale(x_held)
-    for model in models:
+    for options in fits:
         # A rare class can leave a fold with a single one, which scikit-learn refuses.
-        yield np.mean((model.fit(x, y).predict(x_held) if np.ptp(y) else y[0]) == y_held)
+        guesses = model.fit(x, y, **options).predict(x_held) if np.ptp(y) else y[0]
+        yield np.mean(guesses == y_held)
 
 
 def fit_estimator(protocol: Protocol, design: Design, estimator: Any) -> Outcome:
     """The estimator is fitted as it is, so it must tune itself."""
     splits = [(p.train, p.test) for p in design.partitions]
-    accuracy = [next(_accuracies(protocol, design, [base.clone(estimator)], s)) for s in splits]
+    accuracy = [next(_accuracies(protocol, design, base.clone(estimator), s, [{}])) for s in splits]
     return Outcome(accuracy, [""] * len(accuracy))
 
 
@@ -41,9 +43,8 @@ def fit_linear(protocol: Protocol, design: Design, penalties: Sequence[float]) -
 
     def path(split: Split, among: Sequence[float]) -> list[float]:
         model = linear_model.LogisticRegression(warm_start=True, max_iter=300)
-        return list(
-            _accuracies(protocol, design, (model.set_params(C=1 / p) for p in among), split)
-        )
+        fits = ({"sample_weight": np.full(len(split[0]), 1 / penalty)} for penalty in among)
+        return list(_accuracies(protocol, design, model, split, fits))
 
     def tune(partition: Partition) -> tuple[float, str]:
         scores = np.mean([path(split, penalties) for split in partition.inner], 0)
