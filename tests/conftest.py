@@ -11,7 +11,10 @@ import pytest
 from whiteout_jax import cli
 
 # The suite's time goes to tracing and compiling, not to running what was compiled.
-os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
+FLAGS = "--xla_backend_optimization_level=0"
+if jax.__version_info__ < (0, 11):  # Its older code generator compiles a quarter faster.
+    FLAGS += " --xla_cpu_use_fusion_emitters=false"
+os.environ.setdefault("XLA_FLAGS", FLAGS)
 gc.set_threshold(200_000)
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25)

@@ -114,10 +114,11 @@ def test_the_manuals_commands_run(tmp_path, monkeypatch, capsys, data_dir):
     Path("study.toml").write_text(re.search(r"```toml\n(.*?)```", pages, re.DOTALL)[1])
     table().rename(columns={"label": "outcome"}).assign(subject=range(90)).to_csv("data.csv")
     table(seed=1).to_csv("new.csv")
+    fewer_folds = ["--repeats", 1, "--outer-folds", 3]
     published = ["--scale", "quick", "--set", "only_methods='linear'", "--set", "repetitions=1"]
     for line in dict.fromkeys(re.findall(r"^whiteout (\w+ [^>#\n]*)", pages, re.MULTILINE)):
         args = shlex.split(line.replace("DATA", str(data_dir)))
-        less = {"tune": OPTIONS, "compare": [*OPTIONS, "--repeats", 1]}.get(args[0], [])
+        less = {"tune": OPTIONS, "compare": [*OPTIONS, *fewer_folds]}.get(args[0], [])
         code, printed, errors = command(capsys, *args, *(published if "configs/" in line else less))
         assert code == 0 and printed and "nan" not in printed, errors
 
