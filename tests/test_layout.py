@@ -5,7 +5,19 @@ from pathlib import Path
 
 import whiteout_jax
 
-ORDER = ["noise", "data", "nn", "theory", "train", "tuning", "study", "report", "estimators", "cli"]
+ORDER = [
+    "aliases",
+    "noise",
+    "data",
+    "nn",
+    "theory",
+    "train",
+    "tuning",
+    "study",
+    "report",
+    "estimators",
+    "cli",
+]
 
 
 def test_imports_run_one_way():

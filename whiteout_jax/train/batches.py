@@ -8,9 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from whiteout_jax.aliases import Data
 from whiteout_jax.noise import sampling
-
-Data = Any  # An array, or a pytree of arrays, with one row for each example.
 
 
 class Batch(NamedTuple):

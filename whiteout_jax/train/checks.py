@@ -8,9 +8,10 @@ import numpy as np
 from flax import nnx
 from jax import Array
 
+from whiteout_jax.aliases import Data
 from whiteout_jax.nn.hook import NoisyMap
 from whiteout_jax.train import losses
-from whiteout_jax.train.batches import Batch, Data, Rows
+from whiteout_jax.train.batches import Batch, Rows
 from whiteout_jax.train.functional import Functional
 from whiteout_jax.train.objectives import Objective, Supervised, check_inputs, evaluation_copy
 

@@ -10,10 +10,11 @@ import optax
 from flax import nnx
 from jax import Array
 
+from whiteout_jax.aliases import Data
 from whiteout_jax.nn.silence import require_heard
 from whiteout_jax.noise.sampling import as_key
 from whiteout_jax.train import objectives, scoring, streams
-from whiteout_jax.train.batches import Batch, Data, Rows, make_rows, padded_length, require_count
+from whiteout_jax.train.batches import Batch, Rows, make_rows, padded_length, require_count
 from whiteout_jax.train.checks import TargetCheck
 from whiteout_jax.train.functional import Model, as_module
 from whiteout_jax.train.loop import Loop, Member, progress_bar

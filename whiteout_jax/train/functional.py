@@ -14,15 +14,14 @@ from flax.typing import VariableDict
 from jax import Array
 from jax.tree_util import GetAttrKey, KeyPath
 
+from whiteout_jax.aliases import Data, Params
 from whiteout_jax.nn.hook import Clock, Setting
 from whiteout_jax.nn.linen import NoisyLinen
 from whiteout_jax.noise.base import Noise
 from whiteout_jax.noise.sampling import derive
-from whiteout_jax.train.batches import Data
 from whiteout_jax.train.programs import Program
 
 Linen = nn.Module | NoisyLinen
-Params = Any  # Any pytree.
 Pair = tuple[Callable[[Array, Data], Params], Callable[..., Data]]
 Model = nnx.Module | Linen | tuple[Linen, VariableDict] | Pair
 

@@ -10,8 +10,9 @@ import numpy as np
 from flax import nnx
 from jax import Array
 
+from whiteout_jax.aliases import Data
 from whiteout_jax.train import losses
-from whiteout_jax.train.batches import Batch, Data
+from whiteout_jax.train.batches import Batch
 from whiteout_jax.train.contrastive import ContrastiveDivergence
 
 Objective = Callable[[Any, Batch, Array], Array]

@@ -10,8 +10,9 @@ import numpy as np
 from flax import nnx
 from jax import Array, lax
 
+from whiteout_jax.aliases import Data
 from whiteout_jax.train import losses, objectives
-from whiteout_jax.train.batches import Data, Rows
+from whiteout_jax.train.batches import Rows
 from whiteout_jax.train.loop import Member, PerFit, Run
 from whiteout_jax.train.step import TrainState
 from whiteout_jax.train.traces import Outline

@@ -6,7 +6,8 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 import jax
 import numpy as np
 
-from whiteout_jax.train.batches import Data, Rows, weighted_rows
+from whiteout_jax.aliases import Data
+from whiteout_jax.train.batches import Rows, weighted_rows
 
 # Gives the batches of an epoch. Their weights keep the scale that the user gave them.
 Stream = Callable[[int], Iterable[Rows]]

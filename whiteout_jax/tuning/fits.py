@@ -2,17 +2,17 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from flax import nnx
 
+from whiteout_jax.aliases import PyTree
 from whiteout_jax.data.storage import Arrays
 from whiteout_jax.train.batches import Rows
 from whiteout_jax.train.step import TrainState
 from whiteout_jax.tuning import trees
 
-PyTree = Any
 # Is fitted on a fold's training rows, and gives the transform for both of its parts.
 Preprocess = Callable[[Rows], Callable[[Rows], Rows]]
 

@@ -5,9 +5,10 @@ import hashlib
 from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
+from whiteout_jax.aliases import PyTree
 from whiteout_jax.data import storage
 from whiteout_jax.data.storage import Arrays
-from whiteout_jax.tuning.fits import Fit, Fold, Outcome, PyTree
+from whiteout_jax.tuning.fits import Fit, Fold, Outcome
 from whiteout_jax.tuning.folder import Folder, StoredGrid
 from whiteout_jax.tuning.grids import Grid, Label, values_of
 from whiteout_jax.tuning.runner import Runner

@@ -14,10 +14,11 @@ from jax import Array
 from jax.typing import ArrayLike
 from tqdm.auto import tqdm
 
+from whiteout_jax.aliases import PyTree
 from whiteout_jax.data.storage import Arrays
 from whiteout_jax.train.loop import Pace
 from whiteout_jax.tuning import chunks, trees
-from whiteout_jax.tuning.fits import Entry, Fit, Outcome, Parts, PyTree, Record
+from whiteout_jax.tuning.fits import Entry, Fit, Outcome, Parts, Record
 from whiteout_jax.tuning.plans import Plan
 from whiteout_jax.tuning.store import Store
 from whiteout_jax.tuning.trial import Lengths

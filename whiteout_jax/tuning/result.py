@@ -13,10 +13,11 @@ import xarray as xr
 from flax import nnx
 from jax import Array
 
+from whiteout_jax.aliases import PyTree
 from whiteout_jax.data.storage import Arrays
 from whiteout_jax.train import objectives
 from whiteout_jax.tuning import statistics, trees
-from whiteout_jax.tuning.fits import Fit, Fold, PyTree
+from whiteout_jax.tuning.fits import Fit, Fold
 from whiteout_jax.tuning.grid_run import Replica
 from whiteout_jax.tuning.grids import Grid
 from whiteout_jax.tuning.models import Models

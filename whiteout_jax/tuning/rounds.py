@@ -16,6 +16,7 @@ import numpy as np
 from flax import nnx
 from jax import Array
 
+from whiteout_jax.aliases import PyTree
 from whiteout_jax.nn.hook import Setting
 from whiteout_jax.noise import sampling
 from whiteout_jax.train import losses
@@ -24,7 +25,6 @@ from whiteout_jax.train.functional import as_module
 from whiteout_jax.train.importance import squared_slopes
 from whiteout_jax.train.streams import as_stream, peek
 from whiteout_jax.tuning import grids, trees
-from whiteout_jax.tuning.fits import PyTree
 from whiteout_jax.tuning.grid_run import GridRun
 from whiteout_jax.tuning.result import SweepResult
 from whiteout_jax.tuning.search import Criterion

@@ -12,11 +12,12 @@ import numpy as np
 from flax import nnx
 from jax import Array
 
+from whiteout_jax.aliases import Data
 from whiteout_jax.data import storage
 from whiteout_jax.nn.silence import require_heard
 from whiteout_jax.noise.sampling import as_key
 from whiteout_jax.train import losses, objectives
-from whiteout_jax.train.batches import Data, Rows, require_count
+from whiteout_jax.train.batches import Rows, require_count
 from whiteout_jax.train.checks import TargetCheck
 from whiteout_jax.train.loop import Member
 from whiteout_jax.train.streams import as_stream, checked, peek, validation_stream

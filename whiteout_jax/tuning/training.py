@@ -12,6 +12,7 @@ import optax
 from flax import nnx
 from jax import Array
 
+from whiteout_jax.aliases import PyTree
 from whiteout_jax.data.storage import Arrays
 from whiteout_jax.noise.sampling import derive
 from whiteout_jax.train import objectives, optimizers, scoring
@@ -24,7 +25,7 @@ from whiteout_jax.train.step import Learner, TrainState, all_finite
 from whiteout_jax.train.streams import Stream
 from whiteout_jax.tuning import folds as folding
 from whiteout_jax.tuning import trees
-from whiteout_jax.tuning.fits import Fold, Parts, PyTree
+from whiteout_jax.tuning.fits import Fold, Parts
 from whiteout_jax.tuning.job import Chunk
 from whiteout_jax.tuning.trial import Lengths, Run, Sketch
 

@@ -10,9 +10,10 @@ from jax import Array
 from jax.tree_util import PyTreeDef
 from jax.typing import ArrayLike
 
+from whiteout_jax.aliases import PyTree
 from whiteout_jax.data.storage import Arrays
 from whiteout_jax.train.loop import Member
-from whiteout_jax.tuning.fits import Fold, Parts, PyTree
+from whiteout_jax.tuning.fits import Fold, Parts
 from whiteout_jax.tuning.structures import Structure
 
 Lengths = tuple[int, int]  # Of a fold's training and validation rows, with any padding.

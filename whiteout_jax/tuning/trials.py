@@ -8,13 +8,14 @@ import jax
 from jax import Array
 from jax.tree_util import KeyPath
 
+from whiteout_jax.aliases import PyTree
 from whiteout_jax.data import storage
 from whiteout_jax.data.storage import Arrays
 from whiteout_jax.noise.sampling import as_key
 from whiteout_jax.train.batches import require_count
 from whiteout_jax.train.loop import Member
 from whiteout_jax.tuning import trees
-from whiteout_jax.tuning.fits import Fold, Parts, PyTree
+from whiteout_jax.tuning.fits import Fold, Parts
 from whiteout_jax.tuning.grid_run import Callback, GridRun, Replica
 from whiteout_jax.tuning.grids import as_grid
 from whiteout_jax.tuning.runner import Options, Runner
