@@ -7,10 +7,13 @@ import types
 from collections.abc import Callable
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import opt_einsum
 from jax import Array, lax
 
+from whiteout_jax.aliases import PyTree
+from whiteout_jax.noise import meshes
 from whiteout_jax.noise.ops import Bilinear, Op
 
 Call = tuple[Array, Array, Op]
@@ -24,9 +27,19 @@ def _op(
     wide = {name: value for name, value in options.items() if name != "preferred_element_type"}
     return {
         "apply": functools.partial(apply, **options),
-        "wide": functools.partial(apply, **wide),
+        "wide": functools.partial(_for_any_batch, apply, **wide),
         **axes,
     }
+
+
+def _for_any_batch(apply: Callable[..., Array], x: Array, w: Array, /, **options: PyTree) -> Array:
+    """Additive variance is computed for one example, which `out_sharding` must not split."""
+    if options.get("out_sharding") is not None:
+        unsharded = functools.partial(apply, **options | {"out_sharding": None})
+        shapes = (jax.ShapeDtypeStruct(array.shape, array.dtype) for array in (x, w))
+        shape = jax.eval_shape(unsharded, *shapes).shape
+        options["out_sharding"] = meshes.broadcasting(options["out_sharding"], shape)
+    return apply(x, w, **options)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,6 +48,8 @@ class _Contraction(Op):
 
     def total(self, x: Array, phi: Array) -> Array:
         summed = self.input_axes or ()
+        if meshes.is_explicit(phi):
+            return phi.sum(summed)
         ones = jnp.ones([phi.shape[axis] for axis in summed], phi.dtype)
         # As a product: for a sum, XLA's CPU backend would write out each factor of phi.
         return jnp.tensordot(ones, phi, ([*range(len(summed))], summed), precision="highest")
@@ -159,9 +174,13 @@ def lookup(method: Callable[..., Array], layer: object, ids: Array, **options: o
 
 def attend(method: Callable[..., Array], layer: Any, query: Array, **options: object) -> Call:
     """An embedding's tied head, `query @ table.T`."""
-    apply = _on_weights(functools.partial(inspect.unwrap(method), **options), layer)
+
+    def apply(x: Array, w: Array, **options: object) -> Array:
+        return _on_weights(functools.partial(inspect.unwrap(method), **options), layer)(x, w)
+
     query = jnp.asarray(query, layer.dtype)
-    return query, _table(layer), Op(apply, tuple(range(query.ndim - 1)), input_axes=(1,))
+    fields = _op(apply, options, example_axes=tuple(range(query.ndim - 1)), input_axes=(1,))
+    return query, _table(layer), Op(**fields)
 
 
 def transposed_convolution(method: Callable[..., Array], layer: Any, x: Array, w: Array) -> Call:

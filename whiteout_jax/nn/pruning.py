@@ -7,11 +7,13 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 from jax import Array
+from jax.sharding import NamedSharding
 
 from whiteout_jax.nn.convert import Model, plug
 from whiteout_jax.nn.hook import Mask
 from whiteout_jax.nn.listing import list_layers, noisy_layers
 from whiteout_jax.nn.selection import Layer
+from whiteout_jax.noise import meshes
 from whiteout_jax.noise.base import Noise, widen
 
 
@@ -58,13 +60,19 @@ def prune(model: Model, *, fraction: float | None = None, below: float | None = 
     else:
         masks = [_signal_to_noise(layer) >= below for layer in layers]
     stored = {
-        id(layer.parameter): layer.turn(jnp.asarray(mask))
+        id(layer.parameter): layer.turn(_placed_like(layer.kernel, mask))
         for layer, mask in zip(layers, masks, strict=True)
     }
     for layer in list_layers(pruned):
         if id(layer.weights) in stored and not layer.obstacle:
             restrict(layer, layer.turn(stored[id(layer.weights)]))
     return pruned
+
+
+def _placed_like(kernel: Array, mask: np.ndarray) -> Array:
+    """A mask is as large as its kernel, so it is sharded as that is."""
+    sharding = getattr(kernel, "sharding", None)
+    return jax.device_put(mask, sharding if isinstance(sharding, NamedSharding) else None)
 
 
 def restrict(layer: Layer, kept: Array) -> None:
@@ -123,4 +131,5 @@ def _signal_to_noise(layer: Layer) -> np.ndarray:
         phi = jax.vmap(phi)
     assert layer.noise is not None
     kernel = widen(layer.kernel)
-    return np.abs(kernel) / np.sqrt(np.maximum(phi(layer.noise, kernel), 1e-30))
+    variance = meshes.automatically(phi, layer.noise, kernel, like=kernel)
+    return np.abs(kernel) / np.sqrt(np.maximum(variance, 1e-30))

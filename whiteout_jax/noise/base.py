@@ -12,7 +12,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from whiteout_jax.noise import sampling
-from whiteout_jax.noise.ops import Bilinear, Op, as_op
+from whiteout_jax.noise.ops import Bilinear, Op, as_op, sharded_like_output
 
 Mode = Literal["additive", "multiplicative"]
 Number = float | Array
@@ -160,9 +160,7 @@ class Noise:
     def _noisy(self, key: Array, x: Array, w: Array, op: Op) -> Array:
         dtype = jnp.result_type(x, w, 1.0)
         x, w = (a if jnp.issubdtype(a.dtype, jnp.floating) else a.astype(dtype) for a in (x, w))
-        x, w, extra = self.perturb(key, x, w, op)
-        out = op(x, w)
-        return out if extra is None else out + extra.astype(out.dtype)
+        return sharded_like_output(_perturbed_output, x, w, op, self, key)
 
     def perturb(self, key: Array, x: Array, w: Array, op: Op) -> Perturbed:
         """Returns `(x, w, extra)`: the noisy output is `op(x, w) + extra`. `extra` may be None."""
@@ -198,12 +196,22 @@ class Noise:
     def variance(self, x: ArrayLike, w: ArrayLike, op: Op | Bilinear | None = None) -> Array:
         """The variance s² of each output, in a shape that broadcasts against the output."""
         x, w = widen(x), widen(w)
-        return self.variance_from_squares(x * x, w, as_op(op, w))
+        return sharded_like_output(_output_variance, x, w, as_op(op, w), self)
 
     def variance_from_squares(self, squares: Array, w: Array, op: Op) -> Array:
         """The same from the inputs' squares, or from their expected squares."""
         phi = self.phi(w)
         return op.precise(squares, phi) if self.multiplicative else op.total(squares, phi)
+
+
+def _perturbed_output(x: Array, w: Array, op: Op, noise: Noise, key: Array) -> Array:
+    x, w, extra = noise.perturb(key, x, w, op)
+    out = op(x, w)
+    return out if extra is None else out + extra.astype(out.dtype)
+
+
+def _output_variance(x: Array, w: Array, op: Op, noise: Noise) -> Array:
+    return noise.variance_from_squares(x * x, w, op)
 
 
 class GaussianNoise(Noise):

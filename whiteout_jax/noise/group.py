@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from whiteout_jax.noise import meshes
 from whiteout_jax.noise.base import GaussianNoise, Number, safe_sqrt, static
 from whiteout_jax.noise.whiteout import (
     EPS,
@@ -105,36 +106,44 @@ class GroupLasso(GaussianNoise):
         return first + [axis for axis in range(ndim) if axis not in first]
 
     def _to_rows(self, w: Array) -> Array:
-        moved = w.transpose(self._order(w.ndim))
-        rows = math.prod(moved.shape[: np.size(self.axis or 0)])
+        """The grouped axes become the first. The others become one, unless any may be sharded."""
+        moved, grouped = w.transpose(self._order(w.ndim)), np.size(self.axis or 0)
+        rows = math.prod(moved.shape[:grouped])
         if self.groups is not None and len(self.groups) != rows:
             raise ValueError(f"groups has {len(self.groups)} labels for {rows} rows of weights.")
+        if meshes.may_be_sharded(w) and w.ndim > grouped:
+            return moved.reshape(rows, *moved.shape[grouped:])
         return moved.reshape(rows, -1)
 
     def _from_rows(self, rows: Array, like: Array) -> Array:
         order = self._order(like.ndim)
-        full = jnp.broadcast_to(rows, (len(rows), like.size // len(rows)))
-        return full.reshape([like.shape[axis] for axis in order]).transpose(np.argsort(order))
+        moved = [like.shape[axis] for axis in order]
+        others = moved[np.size(self.axis or 0) :] if rows.ndim > 2 else [like.size // len(rows)]
+        return (
+            jnp.broadcast_to(rows, (len(rows), *others)).reshape(moved).transpose(np.argsort(order))
+        )
 
     def _group_sum(self, rows: Array) -> Array:
         """Each entry becomes the sum over its group."""
         if self.whole:
-            rows = rows.sum(1, keepdims=True)
+            rows = rows.sum(range(1, rows.ndim), keepdims=True)
         if self.groups is None:
             return rows
         codes = np.asarray(self.groups)
         return jax.ops.segment_sum(rows, codes, int(codes.max()) + 1)[codes]
 
     def _group_size(self, rows: Array) -> np.ndarray:
-        members = (
-            1 if self.groups is None else np.bincount(self.groups)[np.array(self.groups), None]
-        )
-        return np.asarray(members * (rows.shape[1] if self.whole else 1), rows.dtype)
+        size = np.asarray(math.prod(rows.shape[1:]) if self.whole else 1)
+        if self.groups is not None:
+            members = np.bincount(self.groups)[np.array(self.groups)]
+            size = size * np.expand_dims(members, tuple(range(1, rows.ndim)))
+        return size.astype(rows.dtype)
 
     def _blockwise(self, matrices: Sequence[Array], rows: Array) -> Array:
         """Multiplies the rows of each group by that group's matrix."""
         members = [np.flatnonzero(np.equal(self.groups, g)) for g in range(len(matrices))]  # type: ignore[arg-type]
-        blocks = [matrix @ rows[index] for matrix, index in zip(matrices, members, strict=True)]
+        pairs = zip(matrices, members, strict=True)
+        blocks = [jnp.tensordot(matrix, rows[index], 1) for matrix, index in pairs]
         return jnp.concatenate(blocks)[np.argsort(np.concatenate(members))]
 
     def _norms(self, rows: Array) -> Array:

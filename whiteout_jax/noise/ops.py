@@ -7,6 +7,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from whiteout_jax.aliases import PyTree
+from whiteout_jax.noise import meshes
+
 Bilinear = Callable[[Array, Array], Array]
 _NARROW_UNITS = 6
 
@@ -45,12 +48,20 @@ class Op:
     def total(self, x: Array, phi: Array) -> Array:
         """The sum of `phi` over each output's connections. It broadcasts against the output."""
         examples = {axis % x.ndim for axis in self.example_axes}
-        shape = [1 if axis in examples else size for axis, size in enumerate(x.shape)]
-        return self.precise(jnp.ones(shape, phi.dtype), phi)
+        shape = tuple(1 if axis in examples else size for axis, size in enumerate(x.shape))
+        sharding = None
+        if meshes.is_explicit(x):
+            sharding = meshes.broadcasting(jax.typeof(x).sharding.spec, shape)
+        return self.precise(jnp.ones(shape, phi.dtype, out_sharding=sharding), phi)
+
+    def wrapped(self, wrap: Callable[[Bilinear], Bilinear]) -> "Op":
+        """This map with `wrap` around each of its three forms: plain, precise and total."""
+        plain, precise, total = wrap(self.apply), wrap(self.precise), wrap(self.total)
+        return _Wrapped(plain, self.example_axes, self.input_axes, precise, summed=total)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class _Restricted(Op):
+class _Wrapped(Op):
     summed: Bilinear = dataclasses.field(kw_only=True)
 
     def total(self, x: Array, phi: Array) -> Array:
@@ -63,9 +74,25 @@ def restricted(op: Op, kept: Array) -> Op:
     def masked(function: Bilinear) -> Bilinear:
         return lambda x, w: function(x, jnp.where(kept, w, 0))
 
-    return _Restricted(
-        masked(op), op.example_axes, op.input_axes, masked(op.precise), summed=masked(op.total)
-    )
+    return op.wrapped(masked)
+
+
+def sharded_like_output(
+    function: Callable[..., Array], x: Array, w: Array, op: Op, *args: PyTree
+) -> Array:
+    """`function(x, w, op, *args)`, which stands in for `op(x, w)`, on any mesh or on none.
+
+    The function may use any operation, with no thought of sharding. On explicit axes, its result
+    is broadcast to the plain output's shape, and sharded as that is.
+    """
+    if not meshes.is_explicit(x, w):
+        return function(x, w, op, *args)
+    plain, explicit_op = jax.eval_shape(op, x, w), op.wrapped(meshes.explicitly(x, w))
+
+    def formula(x: Array, w: Array, *args: PyTree) -> Array:
+        return jnp.broadcast_to(function(x, w, explicit_op, *args), plain.shape)
+
+    return meshes.automatically(formula, x, w, *args, like=plain)
 
 
 class Dense(Op):

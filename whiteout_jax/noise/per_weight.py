@@ -6,7 +6,7 @@ from typing import ClassVar
 import jax
 from jax import Array
 
-from whiteout_jax.noise import sampling
+from whiteout_jax.noise import meshes, sampling
 from whiteout_jax.noise.base import (
     GaussianNoise,
     Noise,
@@ -58,6 +58,9 @@ class PerWeight(Noise):
 
     def draw(self, key: Array, w: Array) -> Array:
         """The noisy weights."""
+        return meshes.automatically(PerWeight._draw, self, key, w, like=w)
+
+    def _draw(self, key: Array, w: Array) -> Array:
         wide = widen(w)
         draws = sampling.normal(key, w.shape, wide.dtype)
         return (wide + scale_each(self.noise.phi(wide), draws)).astype(w.dtype)
