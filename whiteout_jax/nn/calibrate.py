@@ -11,9 +11,12 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 from jax import Array
+from jax.extend.core import get_opaque_trace_state
 
+from whiteout_jax.data import storage
 from whiteout_jax.nn.convert import convert, unconvert
 from whiteout_jax.nn.hook import Tap
+from whiteout_jax.nn.host import send_to_host
 from whiteout_jax.nn.linen import NoisyLinen, convert_linen
 from whiteout_jax.nn.selection import Layer, Selector
 from whiteout_jax.nn.taps import noisy_copy, traced_leaves
@@ -25,17 +28,48 @@ if TYPE_CHECKING:
     import pandas as pd
 
 
+Measured = tuple[np.ndarray, ...]
+
+
+class _Calls:
+    """What was measured in the calls of one layer.
+
+    Each device reports every call. A report that has been seen before is counted, and not kept.
+    """
+
+    def __init__(self) -> None:
+        self._reports: dict[str, Measured] = {}
+        self._digests: list[str] = []
+
+    def add(self, *measured: np.ndarray) -> None:
+        digest = storage.digest(*measured)
+        self._reports.setdefault(digest, measured)
+        self._digests.append(digest)
+
+    def __bool__(self) -> bool:
+        return bool(self._digests)
+
+    def stacked(self) -> Measured:
+        """Each distinct report's share of the calls, and then each measured value, stacked."""
+        counts = collections.Counter(self._digests)
+        shares = np.array([counts[digest] / len(self._digests) for digest in self._reports])
+        return shares, *map(np.stack, zip(*self._reports.values(), strict=True))
+
+
 def _observe(
-    model: Any, args: Any, kwargs: Any, measure: Callable[..., Any]
-) -> dict[str, list[Any]]:
+    model: Any, args: Any, kwargs: Any, measure: Callable[..., tuple[Array, ...]]
+) -> dict[str, Measured]:
     """`measure(noise, key, x, w, op)` at each call of each noisy layer, given clean inputs."""
-    records: dict[str, list[Any]] = collections.defaultdict(list)
+    calls: dict[str, _Calls] = collections.defaultdict(_Calls)
+    zeros: list[tuple[object, Array]] = []  # Each with the trace that it belongs to.
 
     def tap(path: str) -> Tap:
         def record(noise: Noise, key: Array, x: Array, w: Array, op: Op) -> Array:
             # A callback also reaches the layers that run inside a scan.
-            jax.debug.callback(records[path].append, measure(noise, key, x, w, op))
-            return op(x, w)
+            zero = send_to_host(calls[path].add, *measure(noise, key, x, w, op))
+            zeros.append((get_opaque_trace_state(), zero))
+            out = op(x, w)
+            return out + zero.astype(out.dtype)
 
         return record
 
@@ -43,17 +77,20 @@ def _observe(
     graph, state = (None, None) if is_linen else nnx.split(model)
     arrays, rebuild = traced_leaves((state, args, kwargs))
 
-    def run(arrays: list[Array]) -> None:
+    def run(arrays: list[Array]) -> list[Array]:
         state, args, kwargs = rebuild(arrays)
         if graph is None:
-            model.run(args[0], args[1:], kwargs, jax.random.key(0), 0, tap)
+            outputs = model.run(args[0], args[1:], kwargs, jax.random.key(0), 0, tap)[0]
         else:
             copy = noisy_copy(nnx.merge(graph, state, copy=True), jax.random.key(0), tap)
             copy.train()  # Normalisation layers scale the signal as they will in training.
-            copy(*args, **kwargs)
+            outputs = copy(*args, **kwargs), nnx.state(copy, nnx.Not(nnx.Param))
+        # A layer inside a scan is measured if an output or a later layer needs it.
+        here = get_opaque_trace_state()
+        return traced_leaves(outputs)[0] + [zero for trace, zero in zeros if trace == here]
 
-    jax.jit(run)(arrays)
-    jax.effects_barrier()
+    jax.block_until_ready(jax.jit(run)(arrays))
+    records = {path: reports.stacked() for path, reports in calls.items() if reports}
     for path, measured in records.items():
         if not all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(measured)):
             raise ValueError(f"The layer {path} met NaN or infinity. Check the sample batch.")
@@ -74,18 +111,17 @@ def noise_report(model: nnx.Module | NoisyLinen, *args: object, **kwargs: object
     """
     import pandas as pd
 
-    def powers(noise: Noise, key: Array, x: Array, w: Array, op: Op) -> Array:
+    def powers(noise: Noise, key: Array, x: Array, w: Array, op: Op) -> tuple[Array]:
         clean = widen(op(x, w))
         terms = (
             clean**2,
             (noise(key, x, w, op) - clean) ** 2,
             op.precise(widen(x) ** 2, widen(w) ** 2),
         )
-        return jnp.stack([term.mean() for term in terms])
+        return (jnp.stack([term.mean() for term in terms]),)
 
-    means = {
-        path: np.mean(calls, 0) for path, calls in _observe(model, args, kwargs, powers).items()
-    }
+    records = _observe(model, args, kwargs, powers)
+    means = {path: shares @ values for path, (shares, values) in records.items()}
     power = pd.DataFrame(means, index=["signal", "noise", "per_odds"]).T.rename_axis("layer")
     return (power[["signal", "noise"]] ** 0.5).assign(
         ratio=(power.noise / power.signal) ** 0.5,
@@ -97,6 +133,7 @@ def noise_report(model: nnx.Module | NoisyLinen, *args: object, **kwargs: object
 class _Reach:
     """A layer's weights, and how much each one's `phi` adds to the mean output variance."""
 
+    shares: np.ndarray
     w: np.ndarray
     additive: np.ndarray
     multiplicative: np.ndarray
@@ -114,8 +151,8 @@ class Calibration:
             key := (path, noise.mode, noise.lam, noise.gamma, noise.relative)
         ) not in self._unit_variances:
             reach = self._layers[path]
-            total = _weighted_phi(noise, reach.w, getattr(reach, noise.mode))
-            self._unit_variances[key] = float(total)
+            totals = _weighted_phi(noise, reach.w, getattr(reach, noise.mode))
+            self._unit_variances[key] = float(reach.shares @ np.asarray(totals))
         return self._unit_variances[key]
 
     def __call__(
@@ -158,7 +195,7 @@ class Calibration:
 
 @jax.jit
 def _weighted_phi(noise: Noise, w: Array, reach: Array) -> Array:
-    return (reach * jax.vmap(noise.phi)(w)).sum()
+    return (reach * jax.vmap(noise.phi)(w)).reshape(len(w), -1).sum(1)
 
 
 def calibrate(
@@ -194,6 +231,4 @@ def calibrate(
     else:
         probe = convert_linen(model, Whiteout(), layers=layers)
     records = _observe(probe, args, kwargs, reach)
-    return Calibration(
-        {path: _Reach(*map(np.stack, zip(*calls, strict=True))) for path, calls in records.items()}
-    )
+    return Calibration({path: _Reach(*record) for path, record in records.items()})

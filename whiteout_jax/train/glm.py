@@ -11,6 +11,7 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
+from whiteout_jax.nn.host import send_to_host
 from whiteout_jax.noise.base import GaussianNoise, require_gaussian, widen
 from whiteout_jax.noise.whiteout import Whiteout
 from whiteout_jax.theory.penalties import Family, check_family, expected_cumulant
@@ -103,8 +104,9 @@ def fit_glm(
         glm = jax.vmap(solve)(_checked(stack))
     else:
         glm = solve(_checked(noise))
-    jax.debug.callback(_warn_unless, glm.converged.all())
-    return glm
+    # Under `vmap` or `jit`, whether it converged is known only when the program runs.
+    zero = send_to_host(_warn_unless, glm.converged.all())
+    return glm._replace(coef=glm.coef + zero)
 
 
 def _checked(noise: object) -> GaussianNoise:
