@@ -14,12 +14,14 @@ import chex
 import flax.linen as nn
 import jax
 import numpy as np
+import optax
 import pytest
 from flax import nnx
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import whiteout_jax as wj
+from whiteout_jax.train import placement, scoring
 
 HAS_MESH = jax.device_count() == 4
 on_mesh = pytest.mark.skipif(not HAS_MESH, reason="runs in the process with four devices")
@@ -166,3 +168,108 @@ def test_the_tools_take_a_sharded_model(current):
     with jax.set_mesh(mesh) if current else contextlib.nullcontext():
         found = use_tools(layer, put(X, mesh, "data"))
     chex.assert_trees_all_close(found, expected, rtol=1e-4, atol=1e-5)
+
+
+ROWS = RNG.normal(size=(22, 6)).astype("f")
+LABELS = (ROWS[:, 0] > 0).astype(int)
+OPTIONS = {"optimizer": optax.sgd(0.1, momentum=0.5), "epochs": 3, "key": 0}
+METRICS = {"spread": lambda outputs, y: outputs.std()}
+
+
+def normalised():
+    rngs = nnx.Rngs(0)
+    layers = [nnx.Linear(6, 4, rngs=rngs), nnx.BatchNorm(4, rngs=rngs), nnx.Linear(4, 2, rngs=rngs)]
+    return wj.convert(nnx.Sequential(*layers), {"layers/0": MULTIPLICATIVE}, rngs=rngs)
+
+
+def assert_same_fit(found, expected):
+    def outcome(run):
+        weights = nnx.state(run.model, (nnx.Param, nnx.BatchStat))
+        return jax.device_get((weights, run.optimizer_state, run.history, run.step))
+
+    chex.assert_trees_all_close(outcome(found), outcome(expected), rtol=1e-3, atol=1e-5)
+
+
+def fit_in_sevens(model, x, y, **options):
+    """Batches of 7, 7, 7 and 1 rows do not divide by the devices, and nor do all those scored."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(scoring, "batch_rows", lambda *_: 15)
+        return wj.fit(
+            model, x, y, batch_size=7, validation=(x, y), metrics=METRICS, **OPTIONS | options
+        )
+
+
+@pytest.fixture(scope="module")
+def on_one_device():
+    return fit_in_sevens(normalised(), ROWS, LABELS)
+
+
+@on_mesh
+def test_data_parallel_training_changes_no_result(on_one_device):
+    half = fit_in_sevens(normalised(), ROWS, LABELS, devices=jax.devices(), epochs=1)
+    run = fit_in_sevens(normalised(), ROWS, LABELS, devices=jax.devices(), resume=half)
+    assert_same_fit(run, on_one_device)
+    leaves = jax.tree.leaves((nnx.state(run.model), run.optimizer_state))
+    assert not any(leaf.committed or len(leaf.devices()) > 1 for leaf in leaves)
+
+
+@on_mesh
+def test_a_large_model_takes_every_accelerator_and_a_small_one_does_not(monkeypatch):
+    monkeypatch.setattr(placement, "on_cpu", lambda: False)
+    chosen = []
+
+    def stop(compiled, *_):
+        chosen.append(compiled.placement.row_shards)
+        raise InterruptedError
+
+    monkeypatch.setattr("whiteout_jax.train.compiled.CompiledFit.member", stop)
+    small, large = (nnx.Linear(6, width, rngs=nnx.Rngs(0)) for width in (2, 2**16))
+    x = np.ones((2**15, 6), "f")
+    pinned = jax.device_put(x, jax.devices()[1])
+    for model, rows, batch_size in (
+        (small, x, None),
+        (large, x, None),
+        (large, x, 8),
+        (large, pinned, None),
+    ):
+        with pytest.raises(InterruptedError):
+            wj.fit(model, rows, np.zeros(len(x), int), batch_size=batch_size, **OPTIONS)
+    assert chosen == [1, 4, 1, 1]
+
+
+@on_mesh
+@pytest.mark.parametrize("axes", ["Explicit", "Auto"])
+def test_a_sharded_model_trains_on_uneven_batches_of_sharded_rows(axes, on_one_device):
+    mesh, model = make_mesh(axes), normalised()
+    kernel = model.layers[0].kernel
+    kernel.set_value(put(kernel[...], mesh, None, "model"))
+    run = fit_in_sevens(model, put(ROWS, mesh, "data"), LABELS)
+    assert_same_fit(run, on_one_device)
+    for trained in (nnx.state(run.model), run.optimizer_state[0].trace):
+        assert trained["layers"][0]["kernel"][...].sharding.spec == P(None, "model")
+
+
+@on_mesh
+def test_a_tensor_parallel_transformer_trains_on_sharded_batches_and_streams():
+    mesh, noise = make_mesh("Explicit"), {"up": wj.Whiteout(0.1)}
+    plain = wj.convert(Transformer(), noise, rngs=nnx.Rngs(1))
+    model = wj.convert(shard(Transformer(explicit=True), mesh), noise, rngs=nnx.Rngs(1))
+    labels, tokens = np.where(TOKENS > 1, TOKENS, -100), put(TOKENS, mesh, "data")
+    options = OPTIONS | {"batch_size": 8}
+    run = wj.fit(model, tokens, labels, validation=[(tokens, labels)], **options)
+    assert_same_fit(run, wj.fit(plain, TOKENS, labels, validation=[(TOKENS, labels)], **options))
+
+
+@on_mesh
+def test_each_device_takes_its_own_rows_of_a_streamed_batch():
+    seen = []
+
+    def loss(outputs, y):
+        jax.debug.inspect_array_sharding(outputs, callback=seen.append)
+        return (outputs[:, 0] - y) ** 2
+
+    batches = [(ROWS[:8], ROWS[:8, 0]), (ROWS[8:15], ROWS[8:15, 0])]
+    model = wj.MLP((6, 1), noise=wj.Whiteout(0.1), rngs=nnx.Rngs(0))
+    run = wj.fit(model, batches, loss=loss, devices=jax.devices(), **OPTIONS)
+    assert seen[0].shard_shape((8, 1)) == (2, 1)
+    assert_same_fit(run, wj.fit(model, batches, loss="squared_error", **OPTIONS))

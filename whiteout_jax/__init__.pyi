@@ -54,6 +54,7 @@ from .study.tune import tune as tune
 from .train.constraints import max_norm as max_norm
 from .train.contrastive import ContrastiveDivergence as ContrastiveDivergence
 from .train.fit import fit as fit
+from .train.fit import prepare_fit as prepare_fit
 from .train.glm import fit_glm as fit_glm
 from .train.importance import feature_importance as feature_importance
 from .train.inference import predict_with_noise as predict_with_noise

@@ -7,9 +7,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.sharding import PartitionSpec
 
 from whiteout_jax.aliases import Data
-from whiteout_jax.noise import sampling
+from whiteout_jax.noise import meshes, sampling
 
 
 class Batch(NamedTuple):
@@ -46,7 +47,7 @@ class Rows(NamedTuple):
         )
 
     def take(self, index: Array) -> Batch:
-        x, y, weight = jax.tree.map(lambda a: a[index], (self.x, self.y, self.weight))
+        x, y, weight = jax.tree.map(lambda a: take_rows(a, index), (self.x, self.y, self.weight))
         return Batch(x, y, _shares(weight, (index < self.count).sum()))
 
     def padded(self, length: int) -> "Rows":
@@ -64,6 +65,25 @@ class Rows(NamedTuple):
             x, y, weight = jax.tree.map(operator.itemgetter(slice(first, first + size)), self[:3])
             batches.append(Rows(x, y, weight, np.int32(len(weight))))
         return batches
+
+
+def take_rows(array: Array, index: Array) -> Array:
+    """`array[index]`. On explicit axes every device gets all these rows, for the loop to split."""
+    if not meshes.is_explicit(array):
+        return array[index]
+    other_axes = jax.typeof(array).sharding.spec[1:]
+    return array.at[index].get(out_sharding=PartitionSpec(None, *other_axes))
+
+
+def first_rows(data: Data, count: int | None) -> Data:
+    """The first `count` rows, or all for None. They come to the host if they are sharded."""
+
+    def cut(array: Array | np.ndarray) -> Array | np.ndarray:
+        if count is None or count >= len(array):
+            return array
+        return (np.asarray(array) if meshes.is_explicit(array) else array)[:count]  # type: ignore[arg-type]
+
+    return jax.tree.map(cut, data)
 
 
 def _shares(weight: Array, rows: Array) -> Array:

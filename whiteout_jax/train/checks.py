@@ -10,10 +10,24 @@ from jax import Array
 
 from whiteout_jax.aliases import Data
 from whiteout_jax.nn.hook import NoisyMap
+from whiteout_jax.noise.base import Noise
+from whiteout_jax.noise.ops import Op
 from whiteout_jax.train import losses
 from whiteout_jax.train.batches import Batch, Rows
 from whiteout_jax.train.functional import Functional
+from whiteout_jax.train.inputs import Source
 from whiteout_jax.train.objectives import Objective, Supervised, check_inputs, evaluation_copy
+
+
+def skip_noise(model: nnx.Module) -> None:
+    """Makes each noisy layer count its calls and draw nothing, which is far quicker to trace."""
+
+    def plain(noise: Noise, key: Array, x: Array, w: Array, op: Op) -> Array:
+        return op(x, w)
+
+    for _, node in nnx.iter_modules(model):
+        if isinstance(node, NoisyMap):
+            node.tap = plain
 
 
 class TargetCheck:
@@ -60,6 +74,13 @@ class TargetCheck:
     def _loss_rank(self) -> int:
         assert self._loss is not None
         return jax.eval_shape(self._loss, self._outputs, self._y).ndim
+
+    def source(self, source: Source) -> None:
+        """Checks rows in memory, or the first batch of a stream."""
+        if source.stream is None:
+            self.whole(source.rows, weighted=source.weighted)
+        else:
+            self.batch(source.rows)
 
     def whole(self, rows: Rows, *, weighted: bool = False) -> None:
         """Checks a whole data set, which unlike a single batch must have something to score."""

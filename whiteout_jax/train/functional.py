@@ -3,7 +3,7 @@
 import dataclasses
 import inspect
 from collections.abc import Callable, Mapping
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Generic, TypeVar
 
 import flax.errors
 import flax.linen as nn
@@ -21,7 +21,9 @@ from whiteout_jax.noise.base import Noise
 from whiteout_jax.noise.sampling import derive
 from whiteout_jax.train.programs import Program
 
+Held = TypeVar("Held")
 Linen = nn.Module | NoisyLinen
+Wrapped = TypeVar("Wrapped", bound=Linen)
 Pair = tuple[Callable[[Array, Data], Params], Callable[..., Data]]
 Model = nnx.Module | Linen | tuple[Linen, VariableDict] | Pair
 
@@ -117,10 +119,21 @@ class PairModel(Functional):
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class _Opaque:
+class _Opaque(Generic[Held]):
     """Hides an object from NNX, which would look inside it for arrays, or hash it."""
 
-    value: Any
+    value: Held
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, _Opaque):
+            return False
+        try:
+            return self.value is other.value or bool(self.value == other.value)
+        except ValueError:  # It holds arrays.
+            return False
+
+    def __hash__(self) -> int:
+        return hash(type(self.value))
 
 
 class LinenModel(Functional):
@@ -137,9 +150,9 @@ class LinenModel(Functional):
         self._collections = tuple(variables)
         for name, collection in variables.items():
             setattr(self, name, _as_variables(collection, trained=name == "params"))
-        self._model = _Opaque(model)
-        # As state, a noise's numbers can change without a new compilation.
+        # As state, a noise's numbers can change without a new trace.
         noises = _noises(model)
+        self._model = _Opaque(_with_noises(model, jax.tree.map(lambda _: 0.0, noises)))
         self.settings = nnx.data(jax.tree.map(lambda leaf: Setting(jnp.asarray(leaf)), noises))
 
     @property
@@ -184,7 +197,9 @@ def _noises(model: Linen) -> list[Noise | None]:
     return [noise] if isinstance(noise, Noise) else []
 
 
-def _with_noises(model: NoisyLinen, noises: list[Noise]) -> NoisyLinen:
+def _with_noises(model: Wrapped, noises: list[Noise]) -> Wrapped:
+    if not isinstance(model, NoisyLinen):
+        return model
     if isinstance(model.noise, Mapping):
         return dataclasses.replace(model, noise=dict(zip(model.noise, noises, strict=True)))
     return dataclasses.replace(model, noise=noises[0]) if noises else model

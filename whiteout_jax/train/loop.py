@@ -3,7 +3,7 @@
 import sys
 import time
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -11,6 +11,7 @@ from flax import nnx
 from jax import Array, lax
 from tqdm.auto import tqdm
 
+from whiteout_jax.aliases import Data, PyTree, Setting
 from whiteout_jax.noise.sampling import derive
 from whiteout_jax.train.batches import Batch
 from whiteout_jax.train.step import Learner, TrainState
@@ -23,19 +24,36 @@ _SEGMENT_SECONDS = 0.3
 class Member(NamedTuple):
     """What sets one fit apart from the others of a sweep."""
 
-    setting: Any
+    setting: Setting
     key: Array
-    data: Any
+    data: Data
+
+
+class PerFit(NamedTuple):
+    """Marks an argument of `run` that, like the state, has a value for each fit."""
+
+    value: PyTree
 
 
 # run(function, state, *shared) compiles and calls function(member, state, *shared), for one
 # member or for many. A function that returns a new state may be given `donate=True`.
-Run = Callable[..., Any]
+Run = Callable[..., PyTree]
+# A state, and the loss on the way to it.
+Progress = tuple[TrainState, Array]
 
 
-def progress_bar(progress: bool | None, **options: Any) -> Any:
+class _Step(NamedTuple):
+    """A step to run from Python: `function(member, state, *args)`, on a batch of `rows` rows."""
+
+    function: Callable[..., Progress]
+    args: tuple[PyTree, ...]
+    rows: int
+
+
+def progress_bar(progress: bool | None, **options: object) -> tqdm:
     """A bar on standard error. With `progress=None`, only on a terminal or in a notebook."""
-    disable, pause = None if progress is None else not progress, 0.1 if sys.stderr.isatty() else 5
+    disable = None if progress is None else not progress
+    pause = 0.1 if sys.stderr.isatty() else 5
     return tqdm(disable=disable, leave=False, mininterval=pause, **options)
 
 
@@ -46,11 +64,14 @@ class Pace:
         self._length, self._longest = 1, longest
 
     def segments(self, first: int, last: int) -> Iterator[tuple[int, int]]:
+        """The first and last epoch of each segment. The time until the next is asked for counts."""
         while first < last:
-            end, began = min(first + self._length, last), time.perf_counter()
+            end = min(first + self._length, last)
+            began = time.perf_counter()
             yield first, end
-            fitting = (end - first) * _SEGMENT_SECONDS / (time.perf_counter() - began + 1e-9)
-            self._length = int(np.clip(fitting, 1, min(8 * self._length, self._longest)))
+            seconds_per_epoch = (time.perf_counter() - began + 1e-9) / (end - first)
+            longest = min(8 * self._length, self._longest)
+            self._length = max(1, min(int(_SEGMENT_SECONDS / seconds_per_epoch), longest))
             first = end
 
 
@@ -63,6 +84,7 @@ class Loop:
         stream: The source of the batches, if they are not in the member's data.
         scanned: Whether the loop itself is compiled.
         history: Whether `advance` reports each epoch's loss.
+        split_batch: Shards each batch over the devices, if several share one fit.
     """
 
     def __init__(
@@ -73,107 +95,149 @@ class Loop:
         stream: Stream | None,
         scanned: bool,
         history: bool,
+        split_batch: Callable[[Batch], Batch] = lambda batch: batch,
     ) -> None:
         if batch_size is not None and stream:
             raise ValueError("A stream brings its own batches, so batch_size must be None.")
-        self.learner, self._batch_size, self.stream = learner, batch_size, stream
-        self._scanned, self._history = scanned and not stream, history
+        self.learner, self.stream = learner, stream
+        self._batch_size, self._split_batch = batch_size, split_batch
+        self._scanned = scanned and not stream
+        self._history = history
 
     def start(self, member: Member, weights: nnx.State | None) -> TrainState:
         return self.learner(member).start(weights)
 
-    def advance(self, run: Run, state: Any, rows: int, first: int, last: int) -> tuple[Any, Any]:
-        """Trains from epoch `first` up to `last`. Returns the state and each epoch's mean loss."""
+    def advance(
+        self,
+        run: Run,
+        state: TrainState,
+        rows: int,
+        first: int,
+        last: int,
+        stream: Stream | None = None,
+    ) -> tuple[TrainState, np.ndarray]:
+        """Trains from epoch `first` up to `last`. Returns the state and each epoch's mean loss.
+
+        A `stream` takes the place of the loop's own. Without `history` there may be no losses.
+        """
         if self._scanned:
             state, losses = run(self.epochs, state, np.int32(first), np.int32(last), donate=True)
-            return state, np.asarray(losses)[: last - first] if self._history else None
+            return state, np.asarray(losses)[: last - first] if self._history else np.empty(0)
         means = []
         for epoch in range(first, last):
-            total, seen, pending = 0.0, 0, None
-            for step, size, args in self._steps(run, rows, np.int32(epoch)):
-                state, loss = run(step, state, *args, donate=True)
-                # Waiting for the step before keeps the device busy and its queue of batches short.
-                total += np.asarray(pending[0]) * pending[1] if pending else 0
-                seen, pending = seen + size, (loss, size)
-            assert pending
-            means.append((total + np.asarray(pending[0]) * pending[1]) / seen)
+            steps = self._steps(run, rows, np.int32(epoch), stream or self.stream)
+            state, mean = _run_steps(run, state, steps)
+            means.append(mean)
         return state, np.asarray(means)
 
-    def _steps(self, run: Run, rows: int, epoch: Any) -> Iterator[tuple[Any, int, tuple[Any, ...]]]:
-        if self.stream:
-            for index, batch in enumerate(self.stream(int(epoch))):
-                yield self.step_on, len(batch.weight), (batch.whole(), epoch, np.int32(index))
-        elif not self._shuffles(rows):
-            yield self.step_on, rows, (None, epoch, np.int32(0))
+    def _steps(
+        self, run: Run, rows: int, epoch: np.int32, stream: Stream | None
+    ) -> Iterator[_Step]:
+        if stream:
+            for index, batch in enumerate(stream(int(epoch))):
+                args = (batch.whole(), epoch, np.int32(index))
+                yield _Step(self.step_on, args, len(batch.weight))
+        elif self._batch_size is None or self._batch_size >= rows:
+            yield _Step(self.step_on, (None, epoch, np.int32(0)), rows)
         else:
-            assert self._batch_size
-            order = run(self._order, None, epoch)
+            order = PerFit(run(self._order, None, epoch))
             for index, first in enumerate(range(0, rows, self._batch_size)):
                 size = min(self._batch_size, rows - first)
-                step = self._step_in_order if size == self._batch_size else self._last_step
-                yield step, size, (PerFit(order), epoch, np.int32(index))
-
-    def _shuffles(self, rows: int) -> bool:
-        return self._batch_size is not None and self._batch_size < rows
+                function = self._full_step if size == self._batch_size else self._short_step
+                yield _Step(function, (order, epoch, np.int32(index)), size)
 
     def _order(self, member: Member, _: None, epoch: Array) -> Array:
+        """The order of the rows in an epoch."""
         return member.data.shuffle(derive(derive(member.key, 0), epoch))
 
-    def _key(self, member: Member, epoch: Array, index: Any) -> Array:
-        return derive(derive(derive(member.key, 1), epoch), index)
-
-    def _batch(self, member: Member, order: Array, index: Any, *, last: bool = False) -> Batch:
+    def _batch(self, member: Member, order: Array, index: Array | int, *, short: bool) -> Batch:
+        """One batch of an epoch. The last is `short` if the batch size does not divide the rows."""
         assert self._batch_size
-        size = len(order) % self._batch_size if last else self._batch_size
+        size = len(order) % self._batch_size if short else self._batch_size
         return member.data.take(lax.dynamic_slice_in_dim(order, index * self._batch_size, size))
+
+    def _step(
+        self,
+        learner: Learner,
+        member: Member,
+        state: TrainState,
+        batch: Batch,
+        epoch: Array,
+        index: Array | int,
+    ) -> Progress:
+        key = derive(derive(derive(member.key, 1), epoch), index)
+        return learner.step(state, self._split_batch(batch), key)
 
     def step_on(
         self, member: Member, state: TrainState, batch: Batch | None, epoch: Array, index: Array
-    ) -> tuple[TrainState, Array]:
+    ) -> Progress:
+        """One step on `batch`, or on all of the member's rows if that is None."""
         batch = member.data.whole() if batch is None else batch
-        return self.learner(member).step(state, batch, self._key(member, epoch, index))
+        return self._step(self.learner(member), member, state, batch, epoch, index)
 
-    def _step_in_order(self, member: Member, state: Any, order: Any, epoch: Any, index: Any) -> Any:
-        return self.step_on(member, state, self._batch(member, order.value, index), epoch, index)
+    def _full_step(
+        self, member: Member, state: TrainState, order: PerFit, epoch: Array, index: Array
+    ) -> Progress:
+        batch = self._batch(member, order.value, index, short=False)
+        return self.step_on(member, state, batch, epoch, index)
 
-    def _last_step(self, member: Member, state: Any, order: Any, epoch: Any, index: Any) -> Any:
-        batch = self._batch(member, order.value, index, last=True)
+    def _short_step(
+        self, member: Member, state: TrainState, order: PerFit, epoch: Array, index: Array
+    ) -> Progress:
+        batch = self._batch(member, order.value, index, short=True)
         return self.step_on(member, state, batch, epoch, index)
 
     def epochs(
         self, member: Member, state: TrainState, first: Array, last: Array
     ) -> tuple[TrainState, Array | None]:
-        learner, rows = self.learner(member), member.data
-        whole = rows.whole()
+        """The compiled loop. With `history`, the losses fill the start of a fixed-length array."""
+        learner, whole = self.learner(member), member.data.whole()
+        is_one_batch = self._batch_size is None or self._batch_size >= len(whole.weight)
 
-        def step(state: TrainState, batch: Batch, epoch: Array, index: Any) -> Any:
-            return learner.step(state, batch, self._key(member, epoch, index))
-
-        def one_epoch(state: TrainState, epoch: Array) -> tuple[TrainState, Array]:
-            if not self._shuffles(len(rows.weight)):
-                return step(state, whole, epoch, 0)
-            order = self._order(member, None, epoch)
-            batches, rest = divmod(len(order), self._batch_size or 1)
-
-            def add_batch(index: Any, carry: Any, last: bool = False) -> Any:
-                batch = self._batch(member, order, index, last=last)
-                state, loss = step(carry[0], batch, epoch, index)
-                real = jnp.minimum(len(batch.weight), rows.count - index * self._batch_size)
-                return state, carry[1] + (loss * real / rows.count).astype(jnp.float32)
-
-            carry = lax.fori_loop(0, batches, add_batch, (state, jnp.float32(0)))
-            return add_batch(batches, carry, last=True) if rest else carry
-
-        def record(epoch: Array, carry: Any) -> Any:
-            state, loss = one_epoch(carry[0], epoch)
-            losses = carry[1]
-            return state, None if losses is None else losses.at[epoch - first].set(loss)
+        def add_epoch(
+            epoch: Array, carry: tuple[TrainState, Array | None]
+        ) -> tuple[TrainState, Array | None]:
+            state, losses = carry
+            if is_one_batch:
+                state, loss = self._step(learner, member, state, whole, epoch, 0)
+            else:
+                state, loss = self._shuffled_epoch(learner, member, state, epoch)
+            if losses is not None:
+                losses = losses.at[epoch - first].set(loss)
+            return state, losses
 
         losses = jnp.zeros(LONGEST_SEGMENT) if self._history else None
-        return lax.fori_loop(first, last, record, (state, losses))
+        return lax.fori_loop(first, last, add_epoch, (state, losses))
+
+    def _shuffled_epoch(
+        self, learner: Learner, member: Member, state: TrainState, epoch: Array
+    ) -> Progress:
+        batch_size, real_rows = self._batch_size, member.data.count
+        assert batch_size
+        order = self._order(member, None, epoch)
+        full_batches, leftover = divmod(len(order), batch_size)
+
+        def add_batch(index: Array | int, carry: Progress, short: bool = False) -> Progress:
+            state, mean_loss = carry
+            batch = self._batch(member, order, index, short=short)
+            state, loss = self._step(learner, member, state, batch, epoch, index)
+            unpadded = jnp.minimum(len(batch.weight), real_rows - index * batch_size)
+            return state, mean_loss + (loss * unpadded / real_rows).astype(jnp.float32)
+
+        carry = lax.fori_loop(0, full_batches, add_batch, (state, jnp.float32(0)))
+        return add_batch(full_batches, carry, short=True) if leftover else carry
 
 
-class PerFit(NamedTuple):
-    """Marks an argument of `run` that, like the state, has a value for each fit."""
-
-    value: Any
+def _run_steps(
+    run: Run, state: TrainState, steps: Iterator[_Step]
+) -> tuple[TrainState, np.ndarray]:
+    """The state after an epoch's steps, and the mean of their losses over the rows."""
+    total, rows = np.asarray(0.0), 0
+    previous_loss, previous_rows = 0.0, 0
+    for step in steps:
+        state, loss = run(step.function, state, *step.args, donate=True)
+        # Waiting for the step before keeps the device busy and its queue of batches short.
+        total = total + np.asarray(previous_loss) * previous_rows
+        previous_loss, previous_rows = loss, step.rows
+        rows += step.rows
+    return state, (total + np.asarray(previous_loss) * previous_rows) / rows

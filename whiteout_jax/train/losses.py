@@ -135,7 +135,7 @@ class WeightedSum(NamedTuple):
 def weights_for(values: Array, outputs: Any, y: Any, weight: Array) -> Array:
     """The weights of a loss's or a metric's values, which are zero for ignored tokens."""
     if 0 < jnp.ndim(values) < weight.ndim:  # One value for a row whose tokens are masked.
-        return weight.reshape(len(weight), -1).max(1)
+        return weight.max(tuple(range(1, weight.ndim)))
     for_each_token = jnp.ndim(values) == 0 or values.shape == getattr(y, "shape", None)
     if not (for_each_token and labels_tokens(outputs, y)):
         return weight
@@ -148,7 +148,7 @@ def _one_for_each(values: Array, weight: Array) -> Array:
             f"A loss or metric must give a scalar or a value for each of the {len(weight)} rows, "
             f"or for each weighted token, not shape {values.shape}."
         )
-    return widen(values).reshape(*weight.shape, -1).mean(-1)
+    return widen(values).mean(range(weight.ndim, values.ndim))
 
 
 def weighted_sum(values: Array, weight: Array) -> WeightedSum:

@@ -11,6 +11,7 @@ from flax import nnx
 from jax import Array
 
 from whiteout_jax.aliases import Data
+from whiteout_jax.noise import meshes
 from whiteout_jax.train import losses
 from whiteout_jax.train.batches import Batch
 from whiteout_jax.train.contrastive import ContrastiveDivergence
@@ -32,10 +33,20 @@ class Supervised:
         return losses.weighted_mean(self.loss(outputs, batch.y), batch.weight, outputs, batch.y)
 
 
-def choose_objective(objective: Any, loss: str | losses.Loss | None, y: Any) -> Objective:
-    """`objective` may also be a subclass of `Supervised`, which is then given the loss."""
-    if objective is None or (isinstance(objective, type) and issubclass(objective, Supervised)):
-        return (objective or Supervised)(losses.choose_loss(loss, y))
+# What `objective=` takes. A subclass of `Supervised` is given the loss.
+ObjectiveChoice = Objective | type[Supervised] | None
+
+
+def choose_objective(
+    objective: ObjectiveChoice, loss: str | losses.Loss | None, y: Any
+) -> Objective:
+    """The objective that the arguments `objective=` and `loss=` ask for."""
+    if objective is None:
+        return Supervised(losses.choose_loss(loss, y))
+    if isinstance(objective, type):
+        if not issubclass(objective, Supervised):
+            raise TypeError(f"objective is a class. Pass an instance: {objective.__name__}().")
+        return objective(losses.choose_loss(loss, y))
     if loss is not None:
         raise ValueError("Pass either `loss` or `objective`: an objective computes its own loss.")
     return objective
@@ -65,7 +76,8 @@ def predict(model: Any, x: Any) -> Any:
     """The outputs in evaluation mode, a slice of rows at a time so that memory stays bounded."""
     rows = len(jax.tree.leaves(x)[0])
     slices = -(-rows // _EVALUATION_ROWS)
-    if slices == 1:
+    # Slicing would move sharded rows between devices, and those come in batches that fit.
+    if slices == 1 or any(map(meshes.may_be_sharded, jax.tree.leaves(x))):
         return evaluation_copy(model)(x)
     index = jnp.arange(slices * -(-rows // slices)).reshape(slices, -1) % rows
     outputs = jax.lax.map(

@@ -33,20 +33,22 @@ _FUSE_SINGLE_PRODUCTS = (
 _OLDER_CODE_GENERATOR = ("xla_cpu_use_fusion_emitters", False)
 _LESS_OPTIMISATION = {
     "xla_cpu_parallel_codegen_split_count": 1,
-    "xla_backend_optimization_level": 1,
     "xla_llvm_disable_expensive_passes": True,
 }
-_quickly = contextvars.ContextVar("compiling_quickly", default=False)
+_level: contextvars.ContextVar[int | None] = contextvars.ContextVar("level", default=None)
 
 
 @contextlib.contextmanager
-def compiling_quickly() -> Iterator[None]:
-    """On a CPU, programs traced within this compile in half the time, and run a fifth slower."""
-    token = _quickly.set(True)
+def compiling_quickly(level: int = 1) -> Iterator[None]:
+    """On a CPU, programs traced within this compile in half the time, and run a fifth slower.
+
+    At level 0 they compile in a tenth of the time, which suits a program that runs just once.
+    """
+    token = _level.set(level)
     try:
         yield
     finally:
-        _quickly.reset(token)
+        _level.reset(token)
 
 
 @functools.cache
@@ -64,7 +66,7 @@ class _CpuOptions:
     """What decides the compiler's options on a CPU, beside the program itself."""
 
     one_core: bool
-    quickly: bool
+    level: int | None
 
     def for_program(self, outline: Outline) -> dict[str, str | int]:
         skipped: list[str] = []
@@ -78,8 +80,8 @@ class _CpuOptions:
             skipped.append("cpu-parallel-task-assigner")
         if skipped:
             options["xla_disable_hlo_passes"] = ",".join(skipped)
-        if self.quickly:
-            options.update(_LESS_OPTIMISATION)
+        if self.level is not None:
+            options.update(_LESS_OPTIMISATION, xla_backend_optimization_level=self.level)
             if _accepts(_OLDER_CODE_GENERATOR):
                 options.update([_OLDER_CODE_GENERATOR])
         return options
@@ -160,7 +162,7 @@ class Program(Generic[Result]):
         donated = len(jax.tree.leaves(args[0])) if self._donate_first else 0
         cpu_options = None
         if on_cpu() and not self._nested:
-            cpu_options = _CpuOptions(self._one_core, _quickly.get())
+            cpu_options = _CpuOptions(self._one_core, _level.get())
         return _jitted(trace, donated, cpu_options), traced.out_tree
 
 

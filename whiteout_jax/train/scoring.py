@@ -9,8 +9,10 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 from jax import Array, lax
+from jax.sharding import PartitionSpec
 
 from whiteout_jax.aliases import Data
+from whiteout_jax.noise import meshes
 from whiteout_jax.train import losses, objectives
 from whiteout_jax.train.batches import Rows
 from whiteout_jax.train.loop import Member, PerFit, Run
@@ -81,10 +83,14 @@ class Scorer:
     model_at: Callable[[Member, TrainState], nnx.Module]
     objective: objectives.Objective
     metrics: Mapping[str, losses.Loss]
+    split_batch: Callable[[Rows], Rows] | None = None  # If several devices share one fit.
 
     def whole(self, member: Member, state: TrainState, rows: Rows) -> dict[str, Array]:
-        model = self.model_at(member, state)
-        return objectives.evaluate(model, self.objective, self.metrics, rows.whole(), member.key)
+        model, batch = self.model_at(member, state), self._sharded(rows).whole()
+        return objectives.evaluate(model, self.objective, self.metrics, batch, member.key)
+
+    def _sharded(self, rows: Rows) -> Rows:
+        return rows if self.split_batch is None else self.split_batch(rows)
 
     def in_batches(
         self, run: Run, state: TrainState, batches: Iterable[Rows | Window], wanted: Wanted
@@ -107,7 +113,7 @@ class Scorer:
     def _tally(
         self, member: Member, state: TrainState, batch: Rows | Window, wanted: Wanted
     ) -> _Tally:
-        rows = batch.cut(member.data) if isinstance(batch, Window) else batch
+        rows = self._sharded(batch.cut(member.data) if isinstance(batch, Window) else batch)
         model = objectives.evaluation_copy(self.model_at(member, state))
         scored = objectives.with_usual_metrics(
             self.objective, self.metrics if wanted.metrics else {}
@@ -126,7 +132,7 @@ class Scorer:
             else:
                 weight = losses.weights_for(values, outputs, rows.y, rows.weight)
                 sums[name] = losses.weighted_sum(values, weight)
-        return _Tally(sums, (outputs, rows.y) if keep else None)
+        return _Tally(sums, jax.tree.map(_replicated, (outputs, rows.y)) if keep else None)
 
     def _on_all_outputs(self, _: Member, __: None, kept: PerFit, wanted: Wanted) -> dict[str, Any]:
         try:
@@ -141,3 +147,8 @@ class Scorer:
             if jnp.ndim(value := metric(outputs, y)) == 0:
                 scores[name] = value
         return scores
+
+
+def _replicated(array: Array) -> Array:
+    """On explicit axes, batches can be joined only if they are all sharded alike."""
+    return jax.reshard(array, PartitionSpec()) if meshes.is_explicit(array) else array

@@ -1,31 +1,26 @@
 """Takes a single fit through its epochs, always holding a good state to hand back."""
 
-import functools
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import jax
 import numpy as np
 from jax import Array
 from tqdm.auto import tqdm
 
-from whiteout_jax.train.loop import LONGEST_SEGMENT, Loop, Member, Pace, Run
-from whiteout_jax.train.programs import Program
-from whiteout_jax.train.step import TrainState, all_finite
+from whiteout_jax.train.loop import LONGEST_SEGMENT, Pace
+from whiteout_jax.train.step import TrainState
 
-Validate = Callable[[Run, TrainState], Mapping[str, Array | np.ndarray]]
+# advance(state, first, last) trains from epoch `first` up to `last`, and leaves `state` as it was.
+# It returns the new state, each epoch's loss, and whether every weight is still finite.
+Advance = Callable[[TrainState, int, int], tuple[TrainState, np.ndarray, bool]]
+Validate = Callable[[TrainState], Mapping[str, Array | np.ndarray]]
 
 
-class Snapshot(NamedTuple):
+class Checkpoint(NamedTuple):
     """The state after some epochs, in buffers that no later step overwrites."""
 
     epoch: int
     state: TrainState
-
-
-@jax.jit
-def _copy_and_check(state: TrainState) -> tuple[TrainState, Array]:
-    return jax.tree.map(lambda leaf: leaf.copy(), state), all_finite(state.params)
 
 
 class Trainer:
@@ -38,70 +33,61 @@ class Trainer:
     """
 
     def __init__(
-        self, loop: Loop, member: Member, validation: Validate | None, patience: int | None
+        self, start: TrainState, advance: Advance, validate: Validate | None, patience: int | None
     ) -> None:
-        self._loop, self._member = loop, member
-        self._validation, self._patience = validation, patience
-        self._program = functools.cache(self._new_program)
-        self.good = Snapshot(0, self._run(loop.start, None))
-        self.best: Snapshot | None = None
+        self._advance, self._validate, self._patience = advance, validate, patience
+        self.good = Checkpoint(0, start)
+        self.best: Checkpoint | None = None
         self.history: dict[str, list[float]] = {"loss": []}
         self._best_loss = np.inf
 
-    def resume(self, epoch: int, state: TrainState, history: Mapping[str, np.ndarray]) -> None:
-        self.good = Snapshot(epoch, state)
-        self.history = {name: list(values[:epoch]) for name, values in history.items()}
+    def resume(self, checkpoint: Checkpoint, history: Mapping[str, np.ndarray]) -> None:
+        self.good = checkpoint
+        self.history = {name: list(values[: checkpoint.epoch]) for name, values in history.items()}
         if self._patience and "val_loss" in history:
-            self.best, self._best_loss = self.good, history["val_loss"][epoch - 1]
+            self.best, self._best_loss = checkpoint, history["val_loss"][checkpoint.epoch - 1]
 
-    def train(self, epochs: int, bar: tqdm) -> None:
+    def train(self, epochs: int, bar: tqdm, *, streamed: bool) -> None:
+        """Trains until there are `epochs` in all, or patience runs out."""
         bar.update(self.good.epoch)
-        singly = self._validation is not None or self._loop.stream is not None
-        ended_well = self._train(epochs, Pace(1 if singly else LONGEST_SEGMENT), bar)
-        if not ended_well and not singly:  # Repeats the bad segment to find its last good epoch.
-            ended_well = self._train(epochs, Pace(1), bar)
-        if not ended_well and self.best is None:
+        one_by_one = streamed or self._validate is not None
+        stayed_finite = self._train(epochs, Pace(1 if one_by_one else LONGEST_SEGMENT), bar)
+        if not stayed_finite and not one_by_one:
+            # Repeats the bad segment, to find its last good epoch.
+            stayed_finite = self._train(epochs, Pace(1), bar)
+        if not stayed_finite and self.best is None:
             raise FloatingPointError(
                 f"Training diverged in epoch {self.good.epoch + 1}. Lower the learning rate or "
                 "the noise, or standardise the inputs."
             )
 
     def _train(self, epochs: int, pace: Pace, bar: tqdm) -> bool:
-        rows = len(self._member.data.weight) if self._member.data else 0
-        state, _ = _copy_and_check(self.good.state)
+        """Returns whether the weights stayed finite."""
         for first, last in pace.segments(self.good.epoch, epochs):
-            state, losses = self._loop.advance(self._run, state, rows, first, last)
-            copy, finite = _copy_and_check(state)
-            scores = self._validate(state)
-            if not finite:
+            state, losses, is_finite = self._advance(self.good.state, first, last)
+            if not is_finite:
                 return False
-            self.good = Snapshot(last, copy)
-            self.history["loss"].extend(losses)
-            for name, value in scores.items():
-                values = self.history.setdefault(f"val_{name}", [])
-                values += [np.nan] * (first - len(values)) + [value]  # A resumed run may lack some.
+            scores = self._scores(state)
+            self.good = Checkpoint(last, state)
+            self._record(first, losses, scores)
             bar.set_postfix(loss=f"{losses[-1]:.4g}", refresh=False)
             bar.update(last - first)
-            if self._patience and scores["loss"] < self._best_loss:
+            if self._patience is None:
+                continue
+            if scores["loss"] < self._best_loss:
                 self.best, self._best_loss = self.good, scores["loss"]
-            if self._patience and self.best and last - self.best.epoch >= self._patience:
+            if self.best and last - self.best.epoch >= self._patience:
                 break
         return True
 
-    def _validate(self, state: TrainState) -> dict[str, float]:
-        if self._validation is None:
+    def _scores(self, state: TrainState) -> dict[str, float]:
+        if self._validate is None:
             return {}
-        scores = self._validation(self._run, state)
-        return {name: float(value) for name, value in scores.items()}
+        return {name: float(value) for name, value in self._validate(state).items()}
 
-    def _run(
-        self, function: Callable[..., Any], state: Any, *args: Any, donate: bool = False
-    ) -> Any:
-        return self._program(function, donate)(state, self._member, *args)
-
-    @staticmethod
-    def _new_program(function: Callable[..., Any], donate: bool) -> Program:
-        def state_first(state: TrainState, member: Member, *args: Any) -> Any:
-            return function(member, state, *args)
-
-        return Program(state_first, donate_first=donate)
+    def _record(self, first: int, losses: np.ndarray, scores: Mapping[str, float]) -> None:
+        self.history["loss"].extend(losses)
+        for name, score in scores.items():
+            values = self.history.setdefault(f"val_{name}", [])
+            values += [np.nan] * (first - len(values))  # A resumed run may have had no validation.
+            values.append(score)
