@@ -86,6 +86,15 @@ def test_a_linen_wrapper_is_swept_stored_and_resumed(tmp_path, compilations):
             np.testing.assert_array_equal(stored[name], array)
 
 
+def test_a_fitted_linen_model_predicts_with_its_noise_and_its_running_statistics():
+    noise = wj.Whiteout(0.3)
+    model = wj.fit(wj.convert_linen(Net(), noise), X, Y, optimizer=SGD, epochs=4, key=0).model
+    mean, std = wj.predict_with_noise(model, X[:2], key=0, samples=1000)
+    expected = np.sqrt(noise.phi(model.variables["params"]["head"]["kernel"]).sum(0))
+    np.testing.assert_allclose(std, [expected] * 2, rtol=0.1)
+    np.testing.assert_allclose(mean, model(X[:2]), atol=0.15 * expected.max())
+
+
 def test_a_linen_model_is_never_evaluated_in_training_mode():
     class Flagged(nn.Module):
         deterministic: bool = True

@@ -1,7 +1,8 @@
 """Rows of data, checked once and cut into batches."""
 
+import math
 import operator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -34,35 +35,40 @@ class Rows(NamedTuple):
     x: Data
     y: Data
     weight: Data
-    count: Any
+    count: Data  # type: ignore[assignment]
 
     def whole(self) -> Batch:
+        """All the rows as one batch."""
         return Batch(self.x, self.y, _shares(self.weight, self.count))
 
     def shuffle(self, key: Array) -> Array:
         """A random order with the padding last. Padding does not change the others' order."""
         position = jnp.arange(len(self.weight))
-        return jnp.argsort(
-            jnp.where(position < self.count, sampling.uniform(key, position.shape), 1)
-        )
+        draws = sampling.uniform(key, position.shape)
+        return jnp.argsort(jnp.where(position < self.count, draws, 1))
 
     def take(self, index: Array) -> Batch:
+        """The rows at these positions, as a batch."""
         x, y, weight = jax.tree.map(lambda a: take_rows(a, index), (self.x, self.y, self.weight))
-        return Batch(x, y, _shares(weight, (index < self.count).sum()))
+        real_rows = (index < self.count).sum()
+        return Batch(x, y, _shares(weight, real_rows))
 
     def padded(self, length: int) -> "Rows":
-        extra = length - len(self.weight)
-        if not extra:
+        """These rows, with the last repeated at no weight until there are `length`."""
+        rows = len(self.weight)
+        if length == rows:
             return self
-        x, y = jax.tree.map(lambda a: a[np.minimum(np.arange(length), len(a) - 1)], self[:2])
-        widths = [(0, extra)] + [(0, 0)] * (self.weight.ndim - 1)
+        index = np.minimum(np.arange(length), rows - 1)
+        x, y = jax.tree.map(lambda array: array[index], (self.x, self.y))
+        widths = [(0, length - rows)] + [(0, 0)] * (self.weight.ndim - 1)
         return Rows(x, y, np.pad(self.weight, widths), self.count)
 
     def split(self, size: int) -> list["Rows"]:
         """Batches of `size` rows, in order."""
         batches = []
         for first in range(0, len(self.weight), size):
-            x, y, weight = jax.tree.map(operator.itemgetter(slice(first, first + size)), self[:3])
+            cut = operator.itemgetter(slice(first, first + size))
+            x, y, weight = jax.tree.map(cut, (self.x, self.y, self.weight))
             batches.append(Rows(x, y, weight, np.int32(len(weight))))
         return batches
 
@@ -86,52 +92,64 @@ def first_rows(data: Data, count: int | None) -> Data:
     return jax.tree.map(cut, data)
 
 
-def _shares(weight: Array, rows: Array) -> Array:
+def _shares(weight: Array, rows: Array | np.int32 | int) -> Array:
     """A row's weight counts against the number of rows, and a token's against all the tokens'."""
     if weight.ndim == 1:
         return weight / rows
     total = weight.sum()
-    return weight / (total + (total == 0))
+    return weight / (total + (total == 0))  # A batch may have no token that counts.
 
 
 def padded_length(rows: int, batch_size: int | None) -> int:
     """Fills the last batch, which saves compiling a second step for it."""
-    return rows if not batch_size or batch_size >= rows else -(-rows // batch_size) * batch_size
+    if batch_size is None or batch_size >= rows:
+        return rows
+    return math.ceil(rows / batch_size) * batch_size
 
 
-def require_count(name: str, value: Any) -> None:
+def require_count(name: str, value: object) -> None:
     if not isinstance(value, int | np.integer) or value < 1:
         raise ValueError(f"{name} must be a whole number of at least 1, not {value!r}.")
 
 
-def as_arrays(values: Any, name: str, missing: bool = False) -> Any:
-    """Finite numeric arrays, from an array, a nested list, a data frame or a pytree of them."""
+def as_arrays(values: Data, name: str, missing: bool = False) -> Data:
+    """Finite numeric arrays, from an array, a nested list, a data frame or a pytree of them.
 
-    def convert(leaf: Any) -> Any:
-        array = leaf if isinstance(leaf, jax.Array) else np.asarray(leaf)
-        kind = array.dtype.kind  # NumPy does not know bfloat16 as a number.
-        if kind not in "biuf" and not jnp.issubdtype(array.dtype, jnp.number):
-            raise ValueError(f"{name} must be numeric, not {array.dtype}. Encode text as integers.")
-        if array.ndim == 0 or len(array) == 0:
-            raise ValueError(f"{name} has no rows.")
-        if kind in "biu":
-            return array
-        xp = array.__array_namespace__()
-        if not (finite := ~xp.isinf(array) if missing else xp.isfinite(array)).all():
-            row = int(np.argwhere(~np.asarray(finite))[0, 0])
-            raise ValueError(f"{name} holds NaN or infinity, first in row {row}. Fill or drop it.")
+    With `missing`, they may hold NaN.
+    """
+    if values is None:
+        return None
+    if isinstance(values, np.ndarray):  # The usual case, in each step of a stream.
+        return _as_array(values, name, missing)
+    return jax.tree.map(
+        lambda leaf: _as_array(leaf, name, missing),
+        values,
+        is_leaf=lambda node: isinstance(node, list),
+    )
+
+
+def _as_array(values: object, name: str, missing: bool) -> Array | np.ndarray:
+    array = values if isinstance(values, jax.Array) else np.asarray(values)
+    kind = array.dtype.kind  # NumPy does not know bfloat16 as a number.
+    if kind not in "biuf" and not jnp.issubdtype(array.dtype, jnp.number):
+        raise ValueError(f"{name} must be numeric, not {array.dtype}. Encode text as integers.")
+    if array.ndim == 0 or len(array) == 0:
+        raise ValueError(f"{name} has no rows.")
+    if kind in "biu":
         return array
-
-    if values is None or isinstance(
-        values, np.ndarray
-    ):  # The usual cases, in each step of a stream.
-        return None if values is None else convert(values)
-    return jax.tree.map(convert, values, is_leaf=lambda node: isinstance(node, list))
+    library = array.__array_namespace__()  # An array on a device is checked there.
+    allowed = ~library.isinf(array) if missing else library.isfinite(array)
+    if not allowed.all():
+        row = int(np.argwhere(~np.asarray(allowed))[0, 0])
+        raise ValueError(f"{name} holds NaN or infinity, first in row {row}. Fill or drop it.")
+    return array
 
 
 def weighted_rows(x: Data, y: Data = None, weight: Data = None, *, missing: bool = False) -> Rows:
     """Checked arrays, with the weights as they were given."""
-    x, y, weight = as_arrays(x, "x", missing), as_arrays(y, "y"), as_arrays(weight, "sample_weight")
+    x = as_arrays(x, "x", missing)
+    y = as_arrays(y, "y")
+    weight = as_arrays(weight, "sample_weight")
     lengths = [len(leaf) for leaf in jax.tree.leaves((x, y, weight))]
     if len(set(lengths)) != 1:
         raise ValueError(f"x, y and any weights must have equally many rows, not {lengths}.")

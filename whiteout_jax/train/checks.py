@@ -62,6 +62,7 @@ class TargetCheck:
         return value
 
     def _call(self, model: nnx.Module, x: Data) -> Data:
+        """Calls the model, and notes whether a noisy layer's count of draws stood still."""
         hooks = [node for _, node in nnx.iter_modules(model) if isinstance(node, NoisyMap)]
         counts = [hook.rngs.count for hook in hooks if hook.rngs is not None]
         before = [count.get_value() for count in counts]
@@ -90,6 +91,7 @@ class TargetCheck:
             raise ValueError(f"Every label is {losses.IGNORED}, so no token counts.")
 
     def batch(self, rows: Rows, *, weighted: bool = False) -> None:
+        """Checks some rows. `weighted` says that the user gave weights, even if all are equal."""
         check_inputs(self._objective, rows.x)
         if self._loss is None:
             return
@@ -101,6 +103,7 @@ class TargetCheck:
         weight = np.asarray(rows.weight)
         if self._loss is losses.cross_entropy:
             losses.check_labels(self._outputs, rows.y, weight)
-        if (weighted or weight.min() < weight.max()) and self._loss_rank < weight.ndim:
+        weights_matter = weighted or weight.min() < weight.max()
+        if weights_matter and self._loss_rank < weight.ndim:
             unit = "row" if weight.ndim == 1 else "token"
             raise ValueError(f"With sample weights, the loss must give one value for each {unit}.")

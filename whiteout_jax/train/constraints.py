@@ -19,6 +19,9 @@ def max_norm(limit: Number, model: nnx.Module | None = None) -> optax.GradientTr
         model: Says which axes of each kernel reach one unit. Without it, all but the last do,
             which is right for dense layers and convolutions, but not for attention or stacks.
 
+    Returns:
+        An optax transformation. It shortens each update that would take a unit past the limit.
+
     Examples:
         >>> params = {"kernel": jnp.array([[3.0], [4.0]])}
         >>> updates, _ = max_norm(2.5).update({"kernel": jnp.zeros((2, 1))}, (), params)
@@ -31,12 +34,14 @@ def max_norm(limit: Number, model: nnx.Module | None = None) -> optax.GradientTr
 
     def project(path: jax.tree_util.KeyPath, update: Array, w: Array) -> Array:
         names = [str(part.key) for part in path if hasattr(part, "key")]
-        axes = _incoming_axes(known.get("/".join(names)), names[-1] if names else "", w)
+        own_name = names[-1] if names else ""
+        axes = _incoming_axes(known.get("/".join(names)), own_name, w)
         if not axes:
             return update
         moved = widen(w + update)
         norm = jnp.sqrt((moved * moved).sum(axes, keepdims=True))
-        return jnp.where(norm > limit, (moved * (limit / norm) - w).astype(update.dtype), update)
+        shortened = moved * (limit / norm) - w
+        return jnp.where(norm > limit, shortened.astype(update.dtype), update)
 
     def update(updates: optax.Updates, params: optax.Params | None) -> optax.Updates:
         if params is None:
@@ -55,4 +60,6 @@ def _incoming_axes(layer: Layer | None, name: str, w: Array) -> tuple[int, ...]:
     if w.ndim < 2:
         return ()
     # Flax's kernels end with their units, and a parameter named "weight" begins with them.
-    return {"kernel": tuple(range(w.ndim - 1)), "weight": (-1,)}.get(name, ())
+    if name == "kernel":
+        return tuple(range(w.ndim - 1))
+    return (-1,) if name == "weight" else ()

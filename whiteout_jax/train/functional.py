@@ -1,21 +1,23 @@
 """Linen models and `(init, apply)` pairs as NNX modules, so that one step trains them all."""
 
+import contextlib
 import dataclasses
 import inspect
-from collections.abc import Callable, Mapping
-from typing import Any, ClassVar, Generic, TypeVar
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import ClassVar, Generic, TypeVar
 
 import flax.errors
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
 from flax import nnx
+from flax.linen.module import InterceptorContext
 from flax.typing import VariableDict
 from jax import Array
 from jax.tree_util import GetAttrKey, KeyPath
 
 from whiteout_jax.aliases import Data, Params
-from whiteout_jax.nn.hook import Clock, Setting
+from whiteout_jax.nn.hook import Clock, Mask, Setting
 from whiteout_jax.nn.linen import NoisyLinen
 from whiteout_jax.noise.base import Noise
 from whiteout_jax.noise.sampling import derive
@@ -58,7 +60,12 @@ def _as_variables(tree: Params, *, trained: bool, setting: object = None) -> Par
 
 
 def _values(tree: Params) -> Params:
-    return jax.tree.map(lambda v: v[...] if _is_variable(v) else v, tree, is_leaf=_is_variable)
+    """Undoes `_as_variables`."""
+
+    def unbox(leaf: object) -> object:
+        return leaf[...] if isinstance(leaf, nnx.Variable) else leaf
+
+    return jax.tree.map(unbox, tree, is_leaf=_is_variable)
 
 
 class Functional(nnx.Module):
@@ -69,6 +76,9 @@ class Functional(nnx.Module):
         "This holds a Linen model or an (init, apply) pair, and has no NNX layers. Use its "
         "`variables` with your own model or wrapper."
     )
+    params: Params
+    # Set by `prune`: a mask for each pruned parameter, by its path within `params`.
+    kept: dict[str, Mask] | None = None
 
     def __init__(self, key: Array) -> None:
         self.deterministic = False
@@ -83,6 +93,18 @@ class Functional(nnx.Module):
         """
         if deterministic is not None:
             self.deterministic = deterministic
+
+    def _parameters(self) -> Params:
+        """The parameters, with zeros in the places of pruned weights."""
+        if not self.kept:
+            return _values(self.params)
+        masks = self.kept
+
+        def masked(path: KeyPath, leaf: Array) -> Array:
+            name = jax.tree_util.keystr(path, simple=True, separator="/")
+            return jnp.where(masks[name][...], leaf, 0) if name in masks else leaf
+
+        return jax.tree.map_with_path(masked, _values(self.params))
 
     def _draw(self) -> tuple[Array | None, Array]:
         """The key and the step of one call. In evaluation there is no key."""
@@ -109,10 +131,11 @@ class PairModel(Functional):
 
     @property
     def variables(self) -> Params:
-        return _values(self.params)
+        return self._parameters()
 
     def __call__(self, *args: Data, **kwargs: Data) -> Data:
-        (key, step), apply = self._draw(), self._apply.value
+        key, step = self._draw()
+        apply = self._apply.value
         if "step" in inspect.signature(apply).parameters:
             kwargs["step"] = step
         return apply(self.variables, key, *args, **kwargs)
@@ -157,25 +180,39 @@ class LinenModel(Functional):
 
     @property
     def variables(self) -> VariableDict:
-        return {name: _values(getattr(self, name)) for name in self._collections}
+        collections = {name: _values(getattr(self, name)) for name in self._collections}
+        return collections | {"params": self._parameters()}
 
     def __call__(self, *args: Data, **kwargs: Data) -> Data:
-        (key, step), model = self._draw(), self._model.value
-        module, flags = _in_mode(_module(model), training=key is not None)
+        key, step = self._draw()
+        module, flags = _in_mode(_module(self._model.value), training=key is not None)
         if key is None:
-            return _evaluate(module, self.variables, args, flags | kwargs)
+            with _evaluating(module):
+                return module.apply(self.variables, *args, **flags | kwargs)
         # Linen draws any stream that it was not given from "params".
         rngs = {"params": derive(key, 0), "dropout": derive(key, 1)}
         options = {**flags, **kwargs, "rngs": rngs, "mutable": nn.DenyList("params")}
-        if isinstance(model, NoisyLinen):
-            noisy = _with_noises(dataclasses.replace(model, model=module), _values(self.settings))
-            out, new = noisy.apply(
-                self.variables, *args, noise_key=derive(key, 2), step=step, **options
-            )
-        else:
-            out, new = module.apply(self.variables, *args, **options)
-        self._update(new)
-        return out
+        if isinstance(self._model.value, NoisyLinen):
+            options |= {"noise_key": derive(key, 2), "step": step}
+        outputs, collections = self._wrapping(module).apply(self.variables, *args, **options)
+        self._update(collections)
+        return outputs
+
+    def with_noise_only(self, key: Array, x: Data) -> Data:
+        """The outputs with the noise drawn from `key`, and with all else in evaluation mode."""
+        if not isinstance(self._model.value, NoisyLinen):
+            raise ValueError("The model has no noisy layer. Fit the result of `convert_linen`.")
+        module, flags = _in_mode(self._model.value.model, training=False)
+        options: dict[str, Data] = {**flags, "noise_key": key, "step": self.clock[...]}
+        with _evaluating(module):
+            return self._wrapping(module).apply(self.variables, x, **options)
+
+    def _wrapping(self, module: nn.Module) -> Linen:
+        """`module`, with this model's noise if it has any."""
+        model = self._model.value
+        if not isinstance(model, NoisyLinen):
+            return module
+        return _with_noises(dataclasses.replace(model, model=module), _values(self.settings))
 
     def _update(self, collections: VariableDict) -> None:
         for name in set(self._collections) & set(collections):
@@ -205,30 +242,36 @@ def _with_noises(model: Wrapped, noises: list[Noise]) -> Wrapped:
     return dataclasses.replace(model, noise=noises[0]) if noises else model
 
 
-def _in_mode(module: nn.Module, *, training: bool) -> tuple[nn.Module, dict[str, Any]]:
+def _in_mode(module: nn.Module, *, training: bool) -> tuple[nn.Module, dict[str, Data]]:
     """Sets the flags that are fields of the module, and returns those that are arguments."""
-    flags: dict[str, Any] = {name: value == training for name, value in _TRAINING_FLAGS.items()}
+    flags: dict[str, Data] = {name: value == training for name, value in _TRAINING_FLAGS.items()}
     fields = {field.name for field in dataclasses.fields(module)}
-    arguments = set(inspect.signature(module.__call__).parameters) - fields
-    flagged = {name: flags[name] for name in fields & set(flags)}
+    as_fields = {name: flags[name] for name in fields & set(flags)}
+    if as_fields:
+        module = module.clone(**as_fields)
+    # As a field, this one pins a BatchNorm for good, so it is set only as an argument.
     flags["use_running_average"] = not training
-    module = module.clone(**flagged) if flagged else module
+    arguments = set(inspect.signature(module.__call__).parameters) - fields
     return module, {name: flags[name] for name in arguments & set(flags)}
 
 
-def _evaluate(
-    module: nn.Module, variables: VariableDict, args: tuple[Data, ...], kwargs: dict[str, Data]
+def _skip_dropout(
+    method: Callable[..., Data],
+    args: Sequence[Data],
+    kwargs: Mapping[str, Data],
+    context: InterceptorContext,
 ) -> Data:
+    if isinstance(context.module, nn.Dropout) and context.method_name == "__call__":
+        return args[0] if args else kwargs["inputs"]
+    return method(*args, **kwargs)
+
+
+@contextlib.contextmanager
+def _evaluating(module: nn.Module) -> Iterator[None]:
     """With no random stream and nothing mutable, a layer that is still training cannot hide."""
-
-    def skip_dropout(method: Callable[..., Data], args: Any, kwargs: Any, context: Any) -> Data:
-        if isinstance(context.module, nn.Dropout) and context.method_name == "__call__":
-            return args[0] if args else kwargs["inputs"]
-        return method(*args, **kwargs)
-
     try:
-        with nn.intercept_methods(skip_dropout):
-            return module.apply(variables, *args, **kwargs)
+        with nn.intercept_methods(_skip_dropout):
+            yield
     except (flax.errors.InvalidRngError, flax.errors.ModifyScopeVariableError) as error:
         raise ValueError(
             f"{type(module).__name__} draws random numbers or updates its statistics even when it "
@@ -277,4 +320,5 @@ def _linen_model(model: Linen, key: Array, x: Data, tracing: bool) -> LinenModel
     def init(key: Array, x: Data) -> VariableDict:
         return module.init(key, x, **flags)
 
-    return LinenModel(model, (init if tracing else Program(init))(key, x), key)
+    variables = init(key, x) if tracing else Program(init)(key, x)
+    return LinenModel(model, variables, key)

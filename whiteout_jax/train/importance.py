@@ -1,7 +1,7 @@
 """How much a model responds to each of its inputs."""
 
+import math
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -10,6 +10,7 @@ from flax import nnx
 from jax import Array
 from jax.typing import ArrayLike
 
+from whiteout_jax.aliases import Data
 from whiteout_jax.noise.base import widen
 from whiteout_jax.train.batches import as_arrays
 from whiteout_jax.train.objectives import evaluation_copy
@@ -19,8 +20,8 @@ _ROWS_AT_ONCE = 256
 
 
 def squared_slopes(
-    function: Callable[[Any], Array],
-    rows: Any,
+    function: Callable[[Data], Array],
+    rows: Data,
     weight: Array | np.ndarray,
     *,
     logits: bool = False,
@@ -37,7 +38,7 @@ def squared_slopes(
     """
     inputs, fixed = rows if isinstance(rows, tuple) else (rows, None)
 
-    def of_row(row: Array, rest: Any, share: Array) -> Array:
+    def of_row(row: Array, rest: Data, share: Array) -> Array:
         def outputs(row: Array) -> Array:
             out = function(row if rest is None else (row, rest))
             if logits and out.ndim and out.shape[-1] > 1:
@@ -46,24 +47,33 @@ def squared_slopes(
 
         return jnp.sqrt(share) * jax.jacrev(outputs)(row).reshape(-1, row.size)
 
-    def of_block(block: tuple[Any, Any, Any]) -> Array:
+    def of_block(block: tuple[Data, Data, Data]) -> Array:
         slopes = jax.vmap(of_row)(*block).reshape(-1, inputs[0].size)
         return slopes.T @ slopes if cross else (slopes * slopes).sum(0)
 
-    blocks = -(-len(weight) // _ROWS_AT_ONCE)
+    count = len(weight)
+    blocks = math.ceil(count / _ROWS_AT_ONCE)
     if blocks == 1:
         return of_block((inputs, fixed, weight))
-    index = jnp.arange(blocks * -(-len(weight) // blocks)).reshape(blocks, -1)
-    taken = jax.tree.map(lambda a: a[index % len(weight)], (inputs, fixed))
-    shares = jnp.where(index < len(weight), weight[index % len(weight)], 0)
+    # The blocks are of one length, so the last is filled up with rows of no weight.
+    index = jnp.arange(blocks * math.ceil(count / blocks)).reshape(blocks, -1)
+    taken = jax.tree.map(lambda array: array[index % count], (inputs, fixed))
+    shares = jnp.where(index < count, weight[index % count], 0)
     return jax.lax.map(of_block, (*taken, shares)).sum(0)
 
 
 def feature_importance(model: nnx.Module, x: ArrayLike) -> np.ndarray:
     """Each column's share of the model's response: its spread times the outputs' RMS slope in it.
 
-    The shares sum to one, and an input whose weights are all zero gets exactly zero. Rank the
-    features with `np.argsort(-importance)`.
+    Rank the features with `np.argsort(-importance)`.
+
+    Args:
+        model: An NNX model, or the `model` of any result of `fit`. It is run without noise.
+        x: The rows on which to measure, as rows x inputs.
+
+    Returns:
+        An array of shape (inputs,) that sums to one. An input whose weights are all zero gets
+        exactly zero.
 
     Examples:
         >>> model = nnx.Linear(2, 1, rngs=nnx.Rngs(0))
@@ -81,4 +91,5 @@ def feature_importance(model: nnx.Module, x: ArrayLike) -> np.ndarray:
         return jnp.sqrt(squares).reshape(x.shape[1:]) * x.std(0)
 
     importance = np.asarray(Program(response)(state, widen(as_arrays(x, "x"))))
-    return importance / (importance.sum() or 1)
+    total = importance.sum()
+    return importance / total if total else importance

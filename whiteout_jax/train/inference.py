@@ -13,9 +13,12 @@ from jax.typing import ArrayLike
 from whiteout_jax.nn.taps import noisy_copy
 from whiteout_jax.noise.base import widen
 from whiteout_jax.noise.sampling import as_key, derive
+from whiteout_jax.train.functional import LinenModel
 
 
 class Prediction(NamedTuple):
+    """The mean and the standard deviation of each output, over the draws."""
+
     mean: Array
     std: Array
 
@@ -31,11 +34,14 @@ def predict_with_noise(
     """The mean and spread of the outputs over draws of the noise. Other layers stay in evaluation.
 
     Args:
-        model: A converted NNX model.
+        model: A converted NNX model, or the `model` that `fit` made of a converted Linen one.
         x: Its input.
         key: Seeds the draws.
         samples: The number of draws, at least 2.
         transform: Applied to each draw's outputs, such as `jax.nn.softmax`.
+
+    Returns:
+        A pair `(mean, std)`, each in the shape of the outputs.
 
     Examples:
         >>> import whiteout_jax as wj
@@ -72,7 +78,10 @@ def predict_with_noise(
 def _noisy_outputs(
     graph: nnx.GraphDef, state: nnx.State, x: Array, key: Array, index: Array
 ) -> Array:
-    return noisy_copy(nnx.merge(graph, state, copy=True), derive(key, index))(x)
+    model, key = nnx.merge(graph, state, copy=True), derive(key, index)
+    if isinstance(model, LinenModel):
+        return model.with_noise_only(key, x)
+    return noisy_copy(model, key)(x)
 
 
 def _is_traced(array: Array) -> bool:

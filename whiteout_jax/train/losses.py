@@ -8,13 +8,16 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from whiteout_jax.aliases import Data
 from whiteout_jax.noise.base import widen
 
-Loss = Callable[[Any, Any], Array]
+Loss = Callable[[Data, Data], Array]
+# An array, or only its shape and type.
+Shaped = Array | np.ndarray | jax.ShapeDtypeStruct
 IGNORED = -100  # The label of a token that does not count, as in PyTorch.
 
 
-def is_binary(outputs: Any, y: Any) -> bool:
+def is_binary(outputs: Shaped, y: Shaped) -> bool:
     """Whether the outputs hold one logit for each label."""
     return outputs.size == y.size and (outputs.ndim == 1 or outputs.shape[-1] == 1)
 
@@ -57,12 +60,18 @@ def cross_entropy(outputs: Array, y: Array) -> Array:
 
 
 def accuracy(outputs: Array, y: Array) -> Array:
+    """One where the largest logit is that of the right class, and zero elsewhere."""
     correct = classes_first(outputs, y).argmax(0) == class_shares(outputs, y).argmax(0)
     return correct.astype(jnp.float32)
 
 
+def _long_axes(array: Array) -> list[int]:
+    return [length for length in array.shape if length != 1]
+
+
 def squared_error(outputs: Array, y: Array) -> Array:
-    if np.squeeze(np.empty(outputs.shape, [])).shape != np.squeeze(np.empty(y.shape, [])).shape:
+    """For each output. The two shapes may differ by axes of length one."""
+    if _long_axes(outputs) != _long_axes(y):
         raise ValueError(
             f"Targets of shape {y.shape} do not match outputs of {outputs.shape}. "
             "If they are class labels, pass them as integers."
@@ -73,7 +82,7 @@ def squared_error(outputs: Array, y: Array) -> Array:
 LOSSES: dict[str, Loss] = {"cross_entropy": cross_entropy, "squared_error": squared_error}
 
 
-def choose_loss(loss: str | Loss | None, y: Any) -> Loss:
+def choose_loss(loss: str | Loss | None, y: Data) -> Loss:
     """By default, integers and one-hot rows are classes, and other floats are quantities."""
     if callable(loss):
         return loss
@@ -83,41 +92,49 @@ def choose_loss(loss: str | Loss | None, y: Any) -> Loss:
         return LOSSES[loss]
     if not hasattr(y, "dtype"):
         raise ValueError("Without an array of targets y, pass `loss=` or `objective=`.")
-    if not jnp.issubdtype(y.dtype, jnp.floating):
+    if not jnp.issubdtype(y.dtype, jnp.floating) or _is_one_hot(y):
         return cross_entropy
+    return squared_error
+
+
+def _is_one_hot(y: Array | np.ndarray) -> bool:
+    if y.ndim < 2 or y.shape[-1] < 2:
+        return False
     values = np.asarray(y)
-    one_hot = y.ndim > 1 and y.shape[-1] > 1 and (values.sum(-1) == 1).all()
-    return cross_entropy if one_hot and np.isin(values, (0, 1)).all() else squared_error
+    return bool((values.sum(-1) == 1).all() and np.isin(values, (0, 1)).all())
 
 
-def labels_tokens(outputs: Any, y: Any) -> bool:
+def labels_tokens(outputs: Data, y: Data) -> bool:
     """Whether `y` has several integer labels in a row, and `outputs` their logits."""
     if not (hasattr(outputs, "shape") and hasattr(y, "shape")):
         return False
-    return y.dtype.kind == "i" and outputs.ndim - 1 == y.ndim >= 2 and outputs.shape[-1] > 1
+    has_logits = outputs.ndim == y.ndim + 1 and outputs.shape[-1] > 1
+    return y.dtype.kind == "i" and y.ndim >= 2 and has_logits
 
 
-def check_labels(outputs: Any, y: Any, weight: np.ndarray) -> None:
+def check_labels(outputs: Shaped, y: Array | np.ndarray, weight: np.ndarray) -> None:
     """Refuses labels that the model has no logit for, which would silently count as no class."""
     labels = np.asarray(y)
-    one_hot = labels.ndim == outputs.ndim > 1 and labels.shape[-1] == outputs.shape[-1] > 1
-    if weight.ndim > 1 and not (one_hot and weight.ndim == labels.ndim):
+    logits = outputs.shape[-1] if outputs.ndim > 1 else 1
+    are_probabilities = logits > 1 and labels.ndim == outputs.ndim and labels.shape[-1] == logits
+    weighs_classes = are_probabilities and weight.ndim == labels.ndim
+    if weight.ndim > 1 and not weighs_classes:  # A masked token may have any label.
         labels = labels[weight > 0]
     if labels_tokens(outputs, y):
         labels = labels[labels != IGNORED]
     if not labels.size:
         return
-    if one_hot:
+    if are_probabilities:
         if labels.min() < 0 or not np.allclose(labels.sum(-1), 1, atol=1e-2):
             raise ValueError(
                 "y has a column per output, but its rows are not class probabilities. "
                 "For regression, pass loss='squared_error'."
             )
         return
-    classes = 2 if outputs.ndim == 1 else max(outputs.shape[-1], 2)
-    fractions = labels.dtype.kind not in "biu" and (labels % 1 != 0).any()
-    if fractions and outputs.ndim > 1 and outputs.shape[-1] > 1:
+    # With a single logit, a fraction is the probability of the second class.
+    if logits > 1 and labels.dtype.kind not in "biu" and (labels % 1 != 0).any():
         raise ValueError("Class labels must be whole numbers. For regression, use 'squared_error'.")
+    classes = max(logits, 2)
     if labels.min() < 0 or labels.max() > classes - 1:
         raise ValueError(
             f"The model's outputs cover the labels 0 to {classes - 1}, but y runs from "
@@ -132,7 +149,7 @@ class WeightedSum(NamedTuple):
     weight: Array
 
 
-def weights_for(values: Array, outputs: Any, y: Any, weight: Array) -> Array:
+def weights_for(values: Array, outputs: Data, y: Data, weight: Array) -> Array:
     """The weights of a loss's or a metric's values, which are zero for ignored tokens."""
     if 0 < jnp.ndim(values) < weight.ndim:  # One value for a row whose tokens are masked.
         return weight.max(tuple(range(1, weight.ndim)))
@@ -143,6 +160,7 @@ def weights_for(values: Array, outputs: Any, y: Any, weight: Array) -> Array:
 
 
 def _one_for_each(values: Array, weight: Array) -> Array:
+    """The mean of the values that share each weight."""
     if values.shape[: weight.ndim] != weight.shape:
         raise ValueError(
             f"A loss or metric must give a scalar or a value for each of the {len(weight)} rows, "
@@ -152,12 +170,14 @@ def _one_for_each(values: Array, weight: Array) -> Array:
 
 
 def weighted_sum(values: Array, weight: Array) -> WeightedSum:
-    values = _one_for_each(values, weight) if jnp.ndim(values) else values
+    """A batch's part of a weighted mean. A scalar is taken to be the batch's own mean."""
+    if jnp.ndim(values):
+        values = _one_for_each(values, weight)
     # A loss may well be NaN at a label that does not count.
     return WeightedSum((jnp.where(weight > 0, values, 0) * weight).sum(), weight.sum())
 
 
-def weighted_mean(values: Array, weight: Array, outputs: Any = None, y: Any = None) -> Array:
+def weighted_mean(values: Array, weight: Array, outputs: Data = None, y: Data = None) -> Array:
     """Averages values by each row's or token's share. A scalar is taken to be an average already.
 
     Given the `outputs` and `y` that the values came from, it leaves out ignored tokens.

@@ -20,14 +20,18 @@ def start_training(model: nnx.Module, trainable: nnx.filterlib.Filter) -> None:
     stay pinned whose own parameters are frozen.
     """
     modules = dict(nnx.iter_modules(model))
-    flags = {path: getattr(module, "use_running_average", None) for path, module in modules.items()}
     switches = [m.deterministic for m in modules.values() if hasattr(m, "deterministic")]
-    evaluating = bool(switches) and all(switch is True for switch in switches)
-    pinned = [path for path, flag in flags.items() if flag is True and not evaluating]
-    paused = [path for path, flag in flags.items() if flag and path not in pinned]
-    if paused:
-        trained, frozen = (_owners(state) for state in nnx.state(model, trainable, nnx.Param))
-        pinned += [path for path in paused if path in frozen and path not in trained]
+    is_evaluating = bool(switches) and all(switch is True for switch in switches)
+    pinned, evaluated = [], []  # The layers that use their statistics on purpose, and the others.
+    for path, module in modules.items():
+        flag = getattr(module, "use_running_average", None)
+        if flag is True and not is_evaluating:
+            pinned.append(path)
+        elif flag:
+            evaluated.append(path)
+    if evaluated:
+        trained, frozen = map(_owners, nnx.state(model, trainable, nnx.Param))
+        pinned += [path for path in evaluated if path in frozen and path not in trained]
     model.train()
     for path in pinned:
         modules[path].use_running_average = True  # type: ignore[attr-defined]
@@ -44,4 +48,7 @@ def end_training(model: nnx.Module) -> None:
 
 def _owners(state: nnx.State) -> set[Path]:
     """The paths of the modules that hold these variables, at any depth."""
-    return {path[:depth] for path, _ in nnx.to_flat_state(state) for depth in range(len(path))}
+    owners: set[Path] = set()
+    for path, _ in nnx.to_flat_state(state):
+        owners.update(path[:depth] for depth in range(len(path)))
+    return owners

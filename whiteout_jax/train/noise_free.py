@@ -20,6 +20,19 @@ class NoiseFree(Supervised):
     and variances are carried through its layers. That is exact for squared error with one hidden
     layer, and for two classes with none. Otherwise it takes pre-activations to be normal. With the
     `proximal` optimizer it gives exact zeros.
+
+    Attributes:
+        loss: `fit` and `sweep` fill this in from their own `loss=`, or from the targets.
+
+    Examples:
+        >>> import numpy as np
+        >>> import optax
+        >>> import whiteout_jax as wj
+        >>> model = wj.MLP((2, 1), noise=wj.Whiteout(0.5), rngs=nnx.Rngs(0))
+        >>> options = {"objective": wj.NoiseFree, "optimizer": optax.sgd(0.0), "key": 0}
+        >>> run = wj.fit(model, np.eye(2), np.ones(2), epochs=3, **options)
+        >>> len(set(run.history["loss"]))  # Nothing is drawn, so each epoch's loss is the same.
+        1
     """
 
     integrates_noise: ClassVar[bool] = True

@@ -1,8 +1,9 @@
 """What the training step minimises: `objective(model, batch, key)`, a scalar."""
 
 import dataclasses
+import math
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -16,7 +17,9 @@ from whiteout_jax.train import losses
 from whiteout_jax.train.batches import Batch
 from whiteout_jax.train.contrastive import ContrastiveDivergence
 
-Objective = Callable[[Any, Batch, Array], Array]
+Module = TypeVar("Module", bound=nnx.Module)
+# objective(model, batch, key). Each objective says which kind of model it takes.
+Objective = Callable[..., Array]
 _EVALUATION_ROWS = 2048
 
 
@@ -26,7 +29,7 @@ class Supervised:
 
     loss: losses.Loss
 
-    def __call__(self, model: Any, batch: Batch, key: Array) -> Array:
+    def __call__(self, model: nnx.Module, batch: Batch, key: Array) -> Array:
         return self.mean_loss(model(batch.x), batch)
 
     def mean_loss(self, outputs: Data, batch: Batch) -> Array:
@@ -38,7 +41,7 @@ ObjectiveChoice = Objective | type[Supervised] | None
 
 
 def choose_objective(
-    objective: ObjectiveChoice, loss: str | losses.Loss | None, y: Any
+    objective: ObjectiveChoice, loss: str | losses.Loss | None, y: Data
 ) -> Objective:
     """The objective that the arguments `objective=` and `loss=` ask for."""
     if objective is None:
@@ -52,7 +55,7 @@ def choose_objective(
     return objective
 
 
-def ignores_padding(model: Any, objective: Objective) -> bool:
+def ignores_padding(model: nnx.Module, objective: Objective) -> bool:
     """Whether rows of zero weight surely change nothing. Batch statistics would see them."""
     return (
         getattr(model, "rows_are_independent", False)
@@ -61,28 +64,32 @@ def ignores_padding(model: Any, objective: Objective) -> bool:
     )
 
 
-def check_inputs(objective: Objective, x: Any) -> None:
+def check_inputs(objective: Objective, x: Data) -> None:
+    """Refuses inputs that the objective would train on wrongly."""
     if isinstance(objective, ContrastiveDivergence) and not 0 <= np.min(x) <= np.max(x) <= 1:
         raise ValueError("An RBM's inputs must lie between 0 and 1. Scale or binarise them.")
 
 
-def evaluation_copy(model: Any) -> Any:
+def evaluation_copy(model: Module) -> Module:
     copy = nnx.clone(model)
     copy.eval()
     return copy
 
 
-def predict(model: Any, x: Any) -> Any:
+def predict(model: nnx.Module, x: Data) -> Data:
     """The outputs in evaluation mode, a slice of rows at a time so that memory stays bounded."""
     rows = len(jax.tree.leaves(x)[0])
-    slices = -(-rows // _EVALUATION_ROWS)
+    slices = math.ceil(rows / _EVALUATION_ROWS)
     # Slicing would move sharded rows between devices, and those come in batches that fit.
     if slices == 1 or any(map(meshes.may_be_sharded, jax.tree.leaves(x))):
         return evaluation_copy(model)(x)
-    index = jnp.arange(slices * -(-rows // slices)).reshape(slices, -1) % rows
-    outputs = jax.lax.map(
-        lambda part: evaluation_copy(model)(jax.tree.map(lambda a: a[part], x)), index
-    )
+
+    def predict_slice(index: Array) -> Data:
+        return evaluation_copy(model)(jax.tree.map(lambda array: array[index], x))
+
+    # The slices are of one length, so the last is filled up with the first rows.
+    indices = jnp.arange(slices * math.ceil(rows / slices)).reshape(slices, -1) % rows
+    outputs = jax.lax.map(predict_slice, indices)
     return jax.tree.map(lambda a: a.reshape(-1, *a.shape[2:])[:rows], outputs)
 
 
@@ -97,13 +104,18 @@ def with_usual_metrics(
 
 
 def evaluate(
-    model: Any, objective: Objective, metrics: Mapping[str, losses.Loss], batch: Batch, key: Array
+    model: nnx.Module,
+    objective: Objective,
+    metrics: Mapping[str, losses.Loss],
+    batch: Batch,
+    key: Array,
 ) -> dict[str, Array]:
     """The loss and the metrics of the model without noise."""
     scores = {}
     if not isinstance(objective, Supervised):
         scores["loss"] = objective(evaluation_copy(model), batch, key)
-    if metrics := with_usual_metrics(objective, metrics):
+    metrics = with_usual_metrics(objective, metrics)
+    if metrics:
         outputs = predict(model, batch.x)
         for name, metric in metrics.items():
             values = metric(outputs, batch.y)

@@ -46,8 +46,10 @@ def parts(state: optax.OptState, kind: type[Part]) -> Iterator[Part]:
     """The states of one kind within an optimizer's, however it is chained or wrapped."""
     if isinstance(state, kind):
         yield state
-    if isinstance(state, tuple | list | dict):
-        for inner in state.values() if isinstance(state, dict) else state:
+    if isinstance(state, dict):
+        state = list(state.values())
+    if isinstance(state, tuple | list):
+        for inner in state:
             yield from parts(inner, kind)
 
 
@@ -56,6 +58,7 @@ def _has(state: optax.OptState, kind: type) -> bool:
 
 
 def start(optimizer: optax.GradientTransformation, params: optax.Params) -> optax.OptState:
+    """The optimizer's first state. One that cannot work in this step is refused here."""
     state = optimizer.init(params)
     for kind, reason in _REFUSED.items():
         if _has(state, kind):
@@ -66,6 +69,7 @@ def start(optimizer: optax.GradientTransformation, params: optax.Params) -> opta
 
 
 def gradient_point(state: optax.OptState, params: optax.Params) -> optax.Params:
+    """The weights at which to take the next gradient."""
     return state.params if isinstance(state, Displaced) else params
 
 

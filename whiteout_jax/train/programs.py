@@ -9,6 +9,7 @@ import contextlib
 import contextvars
 import dataclasses
 import functools
+import os
 import threading
 import weakref
 from collections.abc import Callable, Hashable, Iterator
@@ -84,7 +85,8 @@ class _CpuOptions:
             options.update(_LESS_OPTIMISATION, xla_backend_optimization_level=self.level)
             if _accepts(_OLDER_CODE_GENERATOR):
                 options.update([_OLDER_CODE_GENERATOR])
-        return options
+        users_flags = os.environ.get("XLA_FLAGS", "")
+        return {name: value for name, value in options.items() if name not in users_flags}
 
 
 @dataclasses.dataclass(frozen=True)

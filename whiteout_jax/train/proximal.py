@@ -6,7 +6,7 @@ noise's own `shrink` then applies it exactly.
 """
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -62,7 +62,7 @@ def needs_shrink(optimizer_state: optax.OptState) -> bool:
 
 
 def proximal(
-    learning_rate: optax.ScalarOrSchedule, *, adaptive: bool = True, **adam: Any
+    learning_rate: optax.ScalarOrSchedule, *, adaptive: bool = True, **adam: float
 ) -> Proximal:
     """An optimizer for `objective=NoiseFree` that sets weights exactly to zero.
 
@@ -75,6 +75,9 @@ def proximal(
         adaptive: Adam's steps if true, else plain gradient descent.
         **adam: Passed to `optax.scale_by_adam`.
 
+    Returns:
+        An optax optimizer. It works in `fit` and `sweep`, which tell it each layer's noise.
+
     Examples:
         >>> import whiteout_jax as wj
         >>> x = jnp.array([[1.0, 0.1], [-1.0, 0.1], [1.0, -0.1], [-1.0, -0.1]])
@@ -83,7 +86,7 @@ def proximal(
         >>> wj.sparsity(wj.fit(model, x, x.sum(1), epochs=100, **options).model)
         {'layers/0': 0.5}
     """
-    moments = optax.scale_by_adam(**adam)
+    moments = optax.scale_by_adam(**adam)  # type: ignore[arg-type]
     b1, b2, eps = adam.get("b1", 0.9), adam.get("b2", 0.999), adam.get("eps", 1e-8)
 
     def update(
@@ -95,12 +98,15 @@ def proximal(
         if "shrink" not in extra:
             raise ValueError("`proximal` works only in `fit` and `sweep`, with NoiseFree.")
         rate = learning_rate(state.count) if callable(learning_rate) else learning_rate
-        state = ProximalState(*moments.update(gradients, optax.ScaleByAdamState(*state))[1])
-        directions, steps = gradients, jax.tree.map(lambda g: jnp.full_like(g, rate), gradients)
+        _, adam_state = moments.update(gradients, optax.ScaleByAdamState(*state))
+        state = ProximalState(*adam_state)
         if adaptive:
             directions = optax.tree.bias_correction(state.mu, b1, state.count)
             squares = optax.tree.bias_correction(state.nu, b2, state.count)
             steps = jax.tree.map(lambda square: rate / (jnp.sqrt(square) + eps), squares)
+        else:
+            directions = gradients
+            steps = jax.tree.map(lambda gradient: jnp.full_like(gradient, rate), gradients)
 
         def change(path: jax.tree_util.KeyPath, w: Array, direction: Array, step: Array) -> Array:
             name = jax.tree_util.keystr(path[:-1], simple=True, separator="/")
@@ -124,7 +130,9 @@ def zero_offsets(model: nnx.Module, objective: object) -> dict[str, Array]:
 
 def hold_kinks(model: nnx.Module, offsets: dict[str, Array]) -> None:
     """Keeps the gradient out of each noise's kink, in place."""
-    for path, layer in _noisy_layers(model).items() if offsets else ():
+    if not offsets:
+        return
+    for path, layer in _noisy_layers(model).items():
         plug(layer).set_noise(hold_kink(layer.noise, offsets[path]))
 
 

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -48,10 +48,11 @@ class Window:
     part: str = dataclasses.field(metadata={"static": True})
 
     def cut(self, data: object) -> Rows:
-        whole = getattr(data, self.part)[:3]
-        x, y, weight = jax.tree.map(
-            lambda array: lax.dynamic_slice_in_dim(array, self.first, self.size), whole
-        )
+        def cut_array(array: Array) -> Array:
+            return lax.dynamic_slice_in_dim(array, self.first, self.size)
+
+        rows = getattr(data, self.part)
+        x, y, weight = jax.tree.map(cut_array, (rows.x, rows.y, rows.weight))
         return Rows(x, y, weight, self.size)
 
 
@@ -86,6 +87,7 @@ class Scorer:
     split_batch: Callable[[Rows], Rows] | None = None  # If several devices share one fit.
 
     def whole(self, member: Member, state: TrainState, rows: Rows) -> dict[str, Array]:
+        """The scores of rows that are few enough to take at once."""
         model, batch = self.model_at(member, state), self._sharded(rows).whole()
         return objectives.evaluate(model, self.objective, self.metrics, batch, member.key)
 
@@ -95,6 +97,7 @@ class Scorer:
     def in_batches(
         self, run: Run, state: TrainState, batches: Iterable[Rows | Window], wanted: Wanted
     ) -> dict[str, np.ndarray]:
+        """The scores of all the batches' rows, with one batch in memory at a time."""
         sums: dict[str, np.ndarray] = {}
         kept = []
         for batch in batches:
@@ -103,7 +106,8 @@ class Scorer:
                 sums[name] = sums.get(name, 0) + np.asarray(part, float)
             if tally.kept:
                 kept.append(tally.kept)
-        if not sums["loss"][1].all():
+        _, loss_weight = sums["loss"]
+        if not loss_weight.all():
             raise ValueError("Nothing is left to score: every weight is zero or label ignored.")
         scores = {name: (total / mass).astype(np.float32) for name, (total, mass) in sums.items()}
         if kept:
@@ -115,14 +119,14 @@ class Scorer:
     ) -> _Tally:
         rows = self._sharded(batch.cut(member.data) if isinstance(batch, Window) else batch)
         model = objectives.evaluation_copy(self.model_at(member, state))
-        scored = objectives.with_usual_metrics(
-            self.objective, self.metrics if wanted.metrics else {}
-        )
+        own_metrics = self.metrics if wanted.metrics else {}
+        scored = objectives.with_usual_metrics(self.objective, own_metrics)
         sums, keep = {}, wanted.predictions
         if not isinstance(self.objective, objectives.Supervised):
+            # An objective expects weights of mean one, and a batch's may have any scale.
             mean = rows.weight.mean()
-            shares = rows._replace(weight=rows.weight / jnp.where(mean > 0, mean, 1)).whole()
-            loss = self.objective(model, shares, member.key)
+            rescaled = rows._replace(weight=rows.weight / jnp.where(mean > 0, mean, 1))
+            loss = self.objective(model, rescaled.whole(), member.key)
             sums["loss"] = losses.weighted_sum(loss, rows.weight)
         outputs = model(rows.x) if scored or keep else None
         for name, metric in scored.items():
@@ -134,7 +138,8 @@ class Scorer:
                 sums[name] = losses.weighted_sum(values, weight)
         return _Tally(sums, jax.tree.map(_replicated, (outputs, rows.y)) if keep else None)
 
-    def _on_all_outputs(self, _: Member, __: None, kept: PerFit, wanted: Wanted) -> dict[str, Any]:
+    def _on_all_outputs(self, _: Member, __: None, kept: PerFit, wanted: Wanted) -> dict[str, Data]:
+        """The predictions, and the metrics that give a single number for all of them."""
         try:
             outputs, y = jax.tree.map(lambda *parts: jnp.concatenate(parts), *kept.value)
         except TypeError:
@@ -143,8 +148,11 @@ class Scorer:
                 "batches differ in shape. Make it give a value for each row or token."
             ) from None
         scores = {"predictions": outputs} if wanted.predictions else {}
-        for name, metric in self.metrics.items() if wanted.metrics else ():
-            if jnp.ndim(value := metric(outputs, y)) == 0:
+        if not wanted.metrics:
+            return scores
+        for name, metric in self.metrics.items():
+            value = metric(outputs, y)
+            if jnp.ndim(value) == 0:
                 scores[name] = value
         return scores
 

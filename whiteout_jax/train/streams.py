@@ -22,7 +22,9 @@ def as_stream(x: Data, y: Data, passes: float) -> Stream | None:
             "An iterator can be read only once. Pass a function from the epoch to its batches, "
             "or something that can be iterated again, such as a list or a data loader."
         )
-    return _mapped(x if callable(x) else lambda epoch: x, _own_rows)
+    if callable(x):
+        return _mapped(x, _own_rows)
+    return _mapped(lambda epoch: x, _own_rows)
 
 
 def validation_stream(validation: Data) -> Stream | None:
@@ -40,7 +42,9 @@ def validation_stream(validation: Data) -> Stream | None:
 def _is_batch(item: Data) -> bool:
     """Tells the items of `[(x, y), (x, y)]` from those of `[x, y]`. PyTorch's batches are lists."""
     if isinstance(item, list):
-        return 0 < len(item) <= 3 and all(isinstance(p, Mapping) or np.ndim(p) for p in item)
+        if not 0 < len(item) <= 3:
+            return False
+        return all(isinstance(part, Mapping) or np.ndim(part) > 0 for part in item)
     return isinstance(item, tuple)
 
 
@@ -88,4 +92,8 @@ def peek(stream: Stream, epoch: int = 0) -> tuple[Stream, Rows]:
     rest = iter(stream(epoch))
     first = next(rest)
     unread = {epoch: itertools.chain([first], rest)}
-    return (lambda epoch: unread.pop(epoch, None) or stream(epoch)), first
+
+    def restored(epoch: int) -> Iterable[Rows]:
+        return unread.pop(epoch) if epoch in unread else stream(epoch)
+
+    return restored, first
