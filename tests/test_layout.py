@@ -7,6 +7,7 @@ import whiteout_jax
 
 ORDER = [
     "aliases",
+    "programs",
     "noise",
     "data",
     "nn",

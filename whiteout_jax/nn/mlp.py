@@ -16,39 +16,11 @@ from whiteout_jax.nn.stack import as_columns
 from whiteout_jax.noise import sampling
 from whiteout_jax.noise.base import Noise
 from whiteout_jax.noise.ops import UNIT_MAJOR
-from whiteout_jax.noise.power import horner
-
-# A minimax rational fit of tanh(u / 2) on [-15, 15].
-_TANH_ODD = (9.24778855e-08, 9.33399743e-05, 0.0161978071, 0.499999816)
-_TANH_EVEN = (1.01344118e-09, 3.8102825e-06, 0.00149749497, 0.115728595, 1.0)
 
 
 def fan_in_normal(key: Array, shape: Sequence[int], dtype: DTypeLike = jnp.float32) -> Array:
     """Normal weights of variance 1 / inputs."""
     return (sampling.normal(key, shape) / math.sqrt(math.prod(shape[:-1]))).astype(dtype)
-
-
-@jax.custom_jvp
-def _quick_sigmoid(u: Array) -> Array:
-    """Within 1e-6 of the sigmoid, in about half of its time on a CPU."""
-    if u.dtype != jnp.float32:
-        return jax.nn.sigmoid(u)
-    u = jnp.clip(u, -15, 15)
-    odd, even = u * horner(_TANH_ODD, u * u), horner(_TANH_EVEN, u * u)
-    return (even + odd) / (even + even)
-
-
-_quick_sigmoid.defjvps(lambda tangent, out, _: tangent * (out * (1 - out)))
-
-
-@jax.custom_jvp
-def _single_cotangent(u: Array, stored: Array) -> Array:
-    """`u`, with its gradient computed once, not for the weights, the bias and the noise in turn."""
-    return u
-
-
-# XLA does not copy a division into its consumers. This one is by ones that it cannot see through.
-_single_cotangent.defjvps(lambda du, _, u, stored: du / (1 + 0 * stored), None)
 
 
 class _LayerMap(NoisyMap):
@@ -154,10 +126,9 @@ class MLP(nnx.Module):
         return steps[:-1]
 
     def __call__(self, x: ArrayLike) -> Array:
-        quick = _quick_sigmoid if self.activation is jax.nn.sigmoid else self.activation
-        activation, h = jax.vmap(quick, 1, 1), as_columns(x, self.layers[0].inputs)
+        # Mapped over the examples, so that an activation such as softmax sees one at a time.
+        activation = jax.vmap(self.activation, in_axes=1, out_axes=1)
+        h = as_columns(x, self.layers[0].inputs)
         for layer in self.layers[:-1]:
-            u = layer(h)
-            h = activation(_single_cotangent(u, activation(jax.lax.stop_gradient(u))))
-        u = self.layers[-1](h)
-        return _single_cotangent(u, jax.lax.stop_gradient(u)).T.reshape(*jnp.shape(x)[:-1], -1)
+            h = activation(layer(h))
+        return self.layers[-1](h).T.reshape(*jnp.shape(x)[:-1], -1)

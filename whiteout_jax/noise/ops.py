@@ -11,7 +11,6 @@ from whiteout_jax.aliases import PyTree
 from whiteout_jax.noise import meshes
 
 Bilinear = Callable[[Array, Array], Array]
-_NARROW_UNITS = 6
 
 
 @dataclasses.dataclass(frozen=True)
@@ -109,24 +108,8 @@ class UnitMajor(Op):
         return phi.sum(1, keepdims=True)
 
 
-@jax.custom_jvp
-def _narrow_product(x: Array, w: Array) -> Array:
-    return w @ x
-
-
-# Row by row, so that the gradients are fused multiply-adds, not many tiny matrix products.
-_narrow_product.defjvps(
-    lambda dx, _, x, w: jnp.stack([(row[:, None] * dx).sum(0) for row in w]),
-    lambda dw, _, x, w: (dw[:, :, None] * x).sum(1),
-)
-
-
-def _unit_major(x: Array, w: Array) -> Array:
-    return _narrow_product(x, w) if len(w) <= _NARROW_UNITS else w @ x
-
-
 DENSE = Dense(jnp.matmul, input_axes=(0,))
-UNIT_MAJOR = UnitMajor(_unit_major, input_axes=(1,))
+UNIT_MAJOR = UnitMajor(lambda x, w: w @ x, input_axes=(1,))
 
 
 def as_op(op: Op | Bilinear | None, w: Array) -> Op:

@@ -6,8 +6,6 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from whiteout_jax.noise import meshes
-
 # Chebyshev fits of log2(1 + m) / m for 1 + m in [1/√2, √2], and of 2^f on [-1/2, 1/2].
 _LOG2 = (0.168186591, -0.26796387, 0.296119557, -0.359524455, 0.480613125, -0.721360179, 1.44269652)
 _EXP2 = (0.00133908634, 0.00967603192, 0.0555035711, 0.240221075, 0.693147188, 1.00000008)
@@ -40,10 +38,7 @@ def falloff(w: Array, guard: Array, half_gamma: Array) -> Array:
         return jnp.exp(-(1 + half_gamma) * jnp.log(w * w + guard))
 
     def on_cpu(w: Array, guard: Array, half_gamma: Array) -> Array:
-        is_root = half_gamma == 0.5
-        flat = w if meshes.may_be_sharded(w) else w.ravel()
-        flat = lax.cond(is_root, _by_root, _by_polynomials, flat, guard, half_gamma)
-        return flat.reshape(w.shape)
+        return lax.cond(half_gamma == 0.5, _by_root, _by_polynomials, w, guard, half_gamma)
 
     if w.dtype != jnp.float32 or half_gamma.ndim or guard.ndim:
         return plainly(w, guard, half_gamma)

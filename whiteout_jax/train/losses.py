@@ -12,6 +12,7 @@ from whiteout_jax.noise.base import widen
 
 Loss = Callable[[Any, Any], Array]
 IGNORED = -100  # The label of a token that does not count, as in PyTorch.
+_FEW_CLASSES = 8
 
 
 def is_binary(outputs: Any, y: Any) -> bool:
@@ -39,6 +40,22 @@ def classes_first(outputs: Array, y: Array) -> Array:
     return jnp.stack([jnp.zeros_like(logit), logit])
 
 
+def _softmax(logits: Array) -> Array:
+    """Over the first axis. For a few classes, a GPU does it in one kernel instead of three."""
+
+    def usual(logits: Array) -> Array:
+        return jax.nn.softmax(logits, 0)
+
+    def by_differences(logits: Array) -> Array:
+        # A class that is ruled out, at -inf, would otherwise differ from itself by NaN.
+        logits = jnp.maximum(logits, jnp.finfo(logits.dtype).min)
+        return 1 / jnp.exp(logits[:, None] - logits).sum(0)
+
+    if len(logits) > _FEW_CLASSES:
+        return usual(logits)
+    return jax.lax.platform_dependent(logits, cuda=by_differences, default=usual)
+
+
 @jax.custom_jvp
 def _softmax_loss(logits: Array, shares: Array) -> Array:
     return jax.nn.logsumexp(logits, 0) - jnp.where(shares == 0, 0, shares * logits).sum(0)
@@ -47,7 +64,7 @@ def _softmax_loss(logits: Array, shares: Array) -> Array:
 @_softmax_loss.defjvp
 def _softmax_loss_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
     logits, shares = primals
-    slope = (jax.nn.softmax(logits, 0) - shares) * tangents[0] - logits * tangents[1]
+    slope = (_softmax(logits) - shares) * tangents[0] - logits * tangents[1]
     return _softmax_loss(logits, shares), slope.sum(0)
 
 

@@ -20,6 +20,7 @@ from jax.stages import Compiled, Lowered, Wrapped
 from jax.tree_util import PyTreeDef
 
 from whiteout_jax.aliases import PyTree
+from whiteout_jax.programs.layouts import rearranged
 from whiteout_jax.train.traces import Fingerprint, Outline, on_cpu
 
 Result = TypeVar("Result")
@@ -68,7 +69,7 @@ class _CpuOptions:
 
     def for_program(self, outline: Outline) -> dict[str, str | int]:
         skipped: list[str] = []
-        options: dict[str, str | int] = {}
+        options: dict[str, str | int] = {"xla_cpu_prefer_vector_width": 512}  # If it has such.
         if outline.longest_sum <= _LONGEST_PLAIN_SUM and not outline.convolves:
             # XLA otherwise copies out the operands of every small sum, to add them up as a tree.
             skipped.append("tree_reduction_rewriter")
@@ -94,8 +95,13 @@ class _Trace:
 
 
 @functools.lru_cache(64)
-def _jitted(trace: _Trace, donated: int, cpu_options: _CpuOptions | None) -> Wrapped:
-    replay = jax_core.jaxpr_as_fun(trace.jaxpr)
+def _jitted(
+    trace: _Trace, donated: int, cpu_options: _CpuOptions | None, many_fits: bool
+) -> Wrapped:
+    if many_fits:
+        replay = rearranged(trace.jaxpr, on_cpu=cpu_options is not None)
+    else:
+        replay = jax_core.jaxpr_as_fun(trace.jaxpr)
 
     def program(*leaves: jax.Array) -> list[jax.Array]:
         return replay(*leaves)
@@ -117,6 +123,7 @@ class Program(Generic[Result]):
             always compute the same, so wrap a user's function in a new closure for each call.
         donate_first: Whether the first argument's buffers may be reused for the result.
         one_core: Whether other threads keep the other cores busy, so loops should not be split.
+        many_fits: Whether it maps over a chunk of fits, whose arrays are then rearranged.
         nested: Whether it may be called under another transform. JAX then refuses any options.
         inspect: Sees each executable before its first run, and may refuse it.
     """
@@ -127,11 +134,12 @@ class Program(Generic[Result]):
         *,
         donate_first: bool = False,
         one_core: bool = False,
+        many_fits: bool = False,
         nested: bool = False,
         inspect: Callable[[Compiled], None] | None = None,
     ) -> None:
         self._function, self._donate_first, self._inspect = function, donate_first, inspect
-        self._one_core, self._nested = one_core, nested
+        self._one_core, self._many_fits, self._nested = one_core, many_fits, nested
         self._ready: dict[Hashable, tuple[Wrapped, PyTreeDef]] = {}
         self._lock = threading.Lock()
 
@@ -161,7 +169,7 @@ class Program(Generic[Result]):
         cpu_options = None
         if on_cpu() and not self._nested:
             cpu_options = _CpuOptions(self._one_core, _quickly.get())
-        return _jitted(trace, donated, cpu_options), traced.out_tree
+        return _jitted(trace, donated, cpu_options, self._many_fits), traced.out_tree
 
 
 def clear_programs() -> None:

@@ -18,11 +18,11 @@ Jaxpr = jax_core.Jaxpr | jax_core.ClosedJaxpr
 _SPENT_RULES = ("jvp_jaxpr_fun", "fwd_jaxpr_thunk", "bwd", "out_trees")
 
 
-def _equations(jaxpr: Jaxpr) -> Iterator[jax_core.JaxprEqn]:
+def equations(jaxpr: Jaxpr) -> Iterator[jax_core.JaxprEqn]:
     for equation in jaxpr.eqns:
         yield equation
         for inner in jax_core.jaxprs_in_params(equation.params):
-            yield from _equations(inner)
+            yield from equations(inner)
 
 
 def without_key_type(array: Array) -> Array:
@@ -57,13 +57,13 @@ class Outline:
 
     @classmethod
     def of(cls, jaxpr: Jaxpr) -> "Outline":
-        equations = list(_equations(jaxpr))
-        values: list[Any] = [out.aval for equation in equations for out in equation.outvars]
+        every = list(equations(jaxpr))
+        values: list[Any] = [out.aval for equation in every for out in equation.outvars]
         arrays = [value for value in values if hasattr(value, "dtype")]
         sizes = [array.size * array.dtype.itemsize for array in arrays]
-        sums = [_terms(equation) for equation in equations if _is(equation, "reduce_sum")]
+        sums = [_terms(equation) for equation in every if _is(equation, "reduce_sum")]
         return cls(
-            convolves=any(_is(equation, "conv_general_dilated") for equation in equations),
+            convolves=any(_is(equation, "conv_general_dilated") for equation in every),
             uses_rbg=any("rbg" in str(dtype) for dtype in {array.dtype for array in arrays}),
             longest_sum=max(sums, default=0),
             largest_bytes=max(sizes, default=0),

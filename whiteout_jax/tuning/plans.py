@@ -61,7 +61,11 @@ class Plan:
         if self.trial.pure:
             lifted = _first(self.trial, self.structure, *key[:3], hardware.devices)(lifted)
         program = Program(
-            lifted, donate_first=donate, one_core=hardware.threads > 1, inspect=hardware.admit
+            lifted,
+            donate_first=donate,
+            one_core=hardware.threads > 1,
+            many_fits=True,
+            inspect=hardware.admit,
         )
         return self._programs.setdefault(key, program)
 

@@ -1,0 +1,1 @@
+"""Traces functions, rearranges them for speed, and compiles each distinct program once."""
