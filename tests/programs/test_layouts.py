@@ -1,9 +1,12 @@
 """A rearranged program computes what the plain one does, on a CPU's rules and on a GPU's."""
 
+import itertools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from flax import nnx
 from jax import lax
 
 from whiteout_jax.programs.layouts import rearranged
@@ -99,3 +102,23 @@ def test_infinities_other_types_and_long_chains_pass_through():
 
     a = np.full((2, 9, 9), np.inf, "f")
     assert_same(function, a, np.ones_like(a), np.arange(12).reshape(2, 2, 3), on_cpu=True)
+
+
+@pytest.mark.parametrize(
+    ("window", "strides"), [((2, 2), (2, 2)), ((3, 1), (3, 1)), ((3, 3), (2, 2))]
+)
+def test_pooling_is_unchanged_with_ties_and_cells_left_over(window, strides, rng):
+    def pool_and_gradient(maps):
+        pooled, pullback = jax.vjp(lambda maps: nnx.max_pool(maps, window, strides), maps)
+        return nnx.max_pool(maps, window, strides), pullback(pooled + 1)
+
+    maps = rng.integers(3, size=(2, 7, 8, 3)).astype("f")
+    assert_same(pool_and_gradient, maps, on_cpu=True)
+
+
+def test_sums_over_any_axes_are_unchanged(rng):
+    def sums(array):
+        subsets = [axes for n in range(5) for axes in itertools.combinations(range(4), n)]
+        return [a.sum(axes) for a in (array, array.transpose(2, 0, 3, 1)) for axes in subsets]
+
+    assert_same(sums, rng.uniform(size=(3, 33, 2, 9)).astype("f"), on_cpu=True)

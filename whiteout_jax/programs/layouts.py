@@ -8,6 +8,7 @@ each product picks the order of its result, and every other array follows its ne
 The results differ only by rounding. An operation with no rule here gets its arrays as they were.
 """
 
+import math
 from collections.abc import Callable, Iterable, Sequence
 
 import jax
@@ -15,7 +16,7 @@ import jax.extend.core as jax_core
 import jax.numpy as jnp
 from jax import Array, lax
 
-from whiteout_jax.programs import products
+from whiteout_jax.programs import pooling, products
 from whiteout_jax.programs.values import Order, Value, usual_order
 from whiteout_jax.train.traces import Jaxpr, equations
 
@@ -33,6 +34,7 @@ _REDUCTIONS = frozenset({"reduce_sum", "reduce_max", "reduce_min"})
 # Each with the name of the parameter that holds its body.
 _CALLS = {"jit": "jaxpr", "closed_call": "call_jaxpr", "custom_jvp_call": "call_jaxpr"}
 _LOOPS = frozenset({"while", "scan"})
+_LARGEST_LONE_KERNEL = 2**16  # A single larger model gains nothing from a transposed copy.
 _DEEPEST_WAIT = 100  # Values that wait are computed by recursion, which Python limits.
 
 
@@ -66,8 +68,9 @@ def _weight_shapes(jaxpr: Jaxpr) -> set[tuple[int, ...]]:
         all_summed = equation.params["dimension_numbers"][0]
         for operand, summed in zip(equation.invars, all_summed, strict=True):
             if operand in variables and operand not in activations:
-                rank = len(_shape(operand))
-                is_flax_kernel.setdefault(_shape(operand), rank > 2 and summed == (rank - 2,))
+                shape = _shape(operand)
+                is_small = len(shape) > 2 or math.prod(shape) <= _LARGEST_LONE_KERNEL
+                is_flax_kernel.setdefault(shape, is_small and summed == (len(shape) - 2,))
     return {shape for shape, is_kernel in is_flax_kernel.items() if is_kernel}
 
 
@@ -128,7 +131,9 @@ class _Replay:
         if name == "broadcast_in_dim":
             return [_broadcast(equation, operands[0])]
         if name in _REDUCTIONS:
-            return [_reduced(equation, operands[0])]
+            return [_reduced(equation, operands[0], self._on_cpu)]
+        if self._on_cpu and pooling.is_tiled_max_pool(equation):
+            return [Value.of(pooling.apply(equation, *(value.array() for value in operands)))]
         if name in _ELEMENTWISE or (name == "bitcast_convert_type" and _keeps_shape(equation)):
             return [_elementwise(equation, operands)]
         return [Value.of(array) for array in _bind(equation, *(v.array() for v in operands))]
@@ -251,9 +256,13 @@ def _broadcast(equation: Equation, value: Value) -> Value:
     return Value(shape, compute, depth=value.depth + 1)
 
 
-def _reduced(equation: Equation, value: Value) -> Value:
+def _reduced(equation: Equation, value: Value, on_cpu: bool) -> Value:
     order, axes = value.order or usual_order(len(value.shape)), equation.params["axes"]
     positions = tuple(sorted(order.index(axis) for axis in axes))
     kept = [axis for axis in order if axis not in axes]
-    result = _bind(equation, value.array(order), axes=positions)[0]
+    array = value.array(order)
+    if on_cpu and equation.primitive.name == "reduce_sum" and products.sums_rows(array, positions):
+        result = products.sum_of_rows(array, positions)
+    else:
+        result = _bind(equation, array, axes=positions)[0]
     return Value.of(result, tuple(sorted(kept).index(axis) for axis in kept))

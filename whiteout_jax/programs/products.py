@@ -13,6 +13,7 @@ from jax import Array, lax
 from whiteout_jax.programs.values import Order, Value
 
 _NARROW = 8  # An axis this short, such as a classifier's outputs, is not worth a library call.
+_FEW_UNITS = 128
 # The CPU's library works on tiles of this many columns, and is half as fast on a partial one.
 _TILE, _MOST_TILES, _MOST_PADDING, _FEWEST_ROWS = 32, 8, 0.35, 128
 
@@ -23,6 +24,22 @@ def materialized(array: Array) -> Array:
     XLA never copies a division into its readers, and cannot tell that this one is by 1.
     """
     return array / jnp.clip(array, 1, 1)
+
+
+def sums_rows(array: Array, axes: tuple[int, ...]) -> bool:
+    """Whether a sum adds up many whole rows, which XLA does one number at a time on a CPU."""
+    if array.dtype != jnp.float32 or not axes or axes[-1] - axes[0] != len(axes) - 1:
+        return False
+    terms, row = math.prod(array.shape[axes[0] : axes[-1] + 1]), array.shape[axes[-1] + 1 :]
+    return terms >= _TILE and math.prod(row) >= _NARROW
+
+
+def sum_of_rows(array: Array, axes: tuple[int, ...]) -> Array:
+    """`array.sum(axes)`, as a product with ones."""
+    leading, row = array.shape[: axes[0]], array.shape[axes[-1] + 1 :]
+    rows = materialized(array).reshape(*leading, -1, math.prod(row))
+    ones = jnp.ones((*leading, 1, rows.shape[-2]), array.dtype)
+    return jnp.matmul(ones, rows, precision="highest").reshape(*leading, *row)
 
 
 class _Factor(NamedTuple):
@@ -66,10 +83,12 @@ def product(equation: jax_core.JaxprEqn, operands: list[Value], on_cpu: bool) ->
         result = _multiply(equation, left, right, rows, columns, on_cpu)
         return Value.of(result, (*batch, *rows, *columns)).array(wanted)
 
-    def merit(factor: _Factor) -> tuple[int, bool]:
+    def merit(factor: _Factor) -> tuple[int, bool, int]:
         # Where fits share their inputs, their weights have a second free axis. With those on the
         # left, each fit's result stays in one piece, with the examples innermost.
-        return len(factor.free), factor.sums_innermost
+        size = math.prod(factor.value.shape[axis] for axis in factor.free.values())
+        few_units = max(_FEW_UNITS - size, 0) if factor.sums_innermost and not batch else 0
+        return len(factor.free), factor.sums_innermost, few_units
 
     shape = equation.outvars[0].aval.shape  # type: ignore[attr-defined]
     if merit(first) == merit(second):
@@ -98,7 +117,7 @@ def _multiply(
     is_plain = summed == 1 and a.dtype == b.dtype == result_type == jnp.float32
     if is_plain and not columns and not batch and left.sums_innermost:
         return (a * lax.expand_dims(b, range(a.ndim - 1))).sum(-1)
-    is_batch_of_matrices = is_plain and batch and len(rows) == len(columns) == 1
+    is_batch_of_matrices = is_plain and (batch or on_cpu) and len(rows) == len(columns) == 1
     if is_batch_of_matrices and (narrow := _narrow(a, b, transposed, on_cpu)) is not None:
         return narrow
 
