@@ -4,6 +4,8 @@ import contextlib
 import hashlib
 import importlib.metadata
 import json
+import os
+import re
 import uuid
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -13,25 +15,36 @@ import numpy as np
 import safetensors.numpy
 
 _CHECKSUM = "sha256"
+# `Path` shortens "gs://bucket" to "gs:/bucket". A single letter before the colon is a drive.
+_URL = re.compile(r"[a-z][a-z0-9+.-]+:([/\\]|$)", re.IGNORECASE)
 
 Arrays = dict[str, np.ndarray]
+
+
+def _bytes_of(array: np.ndarray) -> bytes | memoryview:
+    """The same as `array.tobytes()`, without a copy of an ordinary array of numbers."""
+    if array.flags.c_contiguous and array.dtype.kind in "biufc":
+        return array.data
+    return array.tobytes()
 
 
 def _checksum(arrays: Mapping[str, np.ndarray]) -> np.ndarray:
     total = hashlib.sha256()
     for name, array in sorted(arrays.items()):
         total.update(f"{name}:{array.dtype}:{array.shape}".encode())
-        total.update(array.tobytes())
+        total.update(_bytes_of(array))
     return np.frombuffer(total.digest(), np.uint8)
 
 
 def pack(arrays: Mapping[str, np.ndarray]) -> bytes:
+    """The contents of a safetensors file that holds the arrays and their checksum."""
     # safetensors scrambles an array that is not C-ordered, and does not notice an altered byte.
     ordered = {name: np.asarray(array, order="C") for name, array in arrays.items()}
     return safetensors.numpy.save({**ordered, _CHECKSUM: _checksum(ordered)})
 
 
 def unpack(data: bytes, source: object) -> Arrays:
+    """Undoes `pack`. `source` names the data in the error, if they are damaged."""
     damaged = ValueError(f"{source} is damaged or cut short. Restore a copy, or make it again.")
     try:
         arrays = safetensors.numpy.load(data)
@@ -47,12 +60,13 @@ def under(prefix: str, arrays: Mapping[str, np.ndarray]) -> Arrays:
     return {name.removeprefix(prefix): a for name, a in arrays.items() if name.startswith(prefix)}
 
 
-def encode_json(value: Any) -> np.ndarray:
+def encode_json(value: object) -> np.ndarray:
     """JSON as an array of bytes, so that it can be packed beside arrays, under their checksum."""
     return np.frombuffer(json.dumps(value).encode(), np.uint8)
 
 
-def decode_json(array: np.ndarray) -> Any:
+def decode_json(array: np.ndarray) -> dict[str, Any]:
+    """Undoes `encode_json`, for a JSON object."""
     return json.loads(array.tobytes())
 
 
@@ -66,7 +80,7 @@ def versions(*packages: str) -> dict[str, str]:
     return {name: importlib.metadata.version(name) for name in ("whiteout_jax", *packages)}
 
 
-def require_same(folder: Path, stored: Mapping[str, Any], wanted: Mapping[str, Any]) -> None:
+def require_same(folder: Path, stored: Mapping[str, object], wanted: Mapping[str, object]) -> None:
     """The guard of every output folder: refuses one that holds the answer to another question.
 
     Args:
@@ -82,9 +96,16 @@ def require_same(folder: Path, stored: Mapping[str, Any], wanted: Mapping[str, A
             )
 
 
+def require_local(path: str | Path) -> None:
+    """Refuses a URL such as "gs://bucket/run", which would become a local folder named "gs:"."""
+    if _URL.match(str(path)):
+        raise ValueError(f"{path} is not a local folder or file. Mount it, and give that path.")
+
+
 @contextlib.contextmanager
 def writing_to(folder: Path) -> Iterator[None]:
     """Makes the folder, and says what to do if it or a file in it cannot be written."""
+    require_local(folder)
     try:
         folder.mkdir(parents=True, exist_ok=True)
         yield
@@ -100,7 +121,10 @@ def write(path: Path, data: bytes) -> None:
     with writing_to(path.parent):
         partial = path.with_name(f".{uuid.uuid4().hex}.partial")
         try:
-            partial.write_bytes(data)
+            with partial.open("wb") as file:
+                file.write(data)
+                file.flush()
+                os.fsync(file.fileno())  # Or a crash of the machine could leave the new name empty.
             partial.replace(path)
         finally:
             partial.unlink(missing_ok=True)

@@ -71,8 +71,7 @@ class Store:
     """
 
     def __init__(self, directory: str | Path) -> None:
-        if "://" in str(directory):
-            raise ValueError(f"{directory} is not a local folder. Mount it, and give that path.")
+        storage.require_local(directory)
         self.directory = Path(directory).absolute()
         self.entries: dict[bytes, list[Entry]] = collections.defaultdict(list)
         self.notes: dict[str, list[Arrays]] = collections.defaultdict(list)
