@@ -1,80 +1,41 @@
 """Labelled sequences of settings."""
 
-import dataclasses
-import itertools
 import math
-import numbers
-import re
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 import jax
 import numpy as np
 from jax import Array
 
+from whiteout_jax.aliases import Setting
 from whiteout_jax.noise.base import Noise
 from whiteout_jax.noise.sampling import as_key
 from whiteout_jax.tuning import structures, trees
-
-Label = float | str
-Dims = dict[str, list[Label]]  # The labels along each axis.
-Coords = dict[str, tuple[str, list[Label]]]  # More labels, as `name: (axis, values)`.
-_RESERVED = ("seed", "fold", "dataset", "epoch")
-
-
-def label(value: Any) -> Label:
-    """A value as it appears in the coordinates of a result."""
-    if isinstance(value, np.generic | np.ndarray | jax.Array) and value.ndim == 0:
-        return value.item()
-    if isinstance(value, int | float | str):
-        return value
-    return getattr(value, "__name__", None) or re.sub(r" at 0x[0-9a-f]+", "", repr(value))
-
-
-def _labels(values: Iterable[Any]) -> list[Label]:
-    labels = [label(value) for value in values]
-    mixed = len({isinstance(one, str) for one in labels}) > 1
-    return [str(one) for one in labels] if mixed else labels
-
-
-def named_leaves(setting: Any) -> Iterator[tuple[str, Label]]:
-    """A setting's single values, by name."""
-    if dataclasses.is_dataclass(setting):
-        yield "kind", type(setting).__name__
-        if hasattr(setting, "mode"):
-            yield "mode", setting.mode
-    for path, leaf in jax.tree.leaves_with_path(setting):
-        if np.ndim(leaf) == 0:
-            yield jax.tree_util.keystr(path, simple=True, separator="_") or "value", label(leaf)
+from whiteout_jax.tuning.grid_labels import (  # noqa: F401
+    RESERVED,
+    Coords,
+    Dims,
+    Label,
+    coords_of,
+    label,
+    labels_of,
+    named_leaves,
+    rows_of,
+    scalars_of_each,
+    values_of,
+    values_of_each,
+)
+from whiteout_jax.tuning.grid_settings import (
+    Column,
+    LazyNoises,
+    LazySettings,
+    Make,
+    are_numbers,
+    make_settings,
+)
 
 
-def values_of(setting: Any, labels: Mapping[str, Label]) -> dict[str, Label]:
-    """The same with its labels in a grid, but for those that only other settings have."""
-    own = {name: value for name, value in labels.items() if str(value) != "nan"}
-    return dict(named_leaves(setting)) | own
-
-
-def rows_of(dims: Dims, coords: Coords) -> list[dict[str, Label]]:
-    """The labels of each setting of a grid."""
-    rows = []
-    for indices in itertools.product(*(range(len(labels)) for labels in dims.values())):
-        index = dict(zip(dims, indices, strict=True))
-        row = {name: labels[index[name]] for name, labels in dims.items()}
-        rows.append(row | {name: labels[index[dim]] for name, (dim, labels) in coords.items()})
-    return rows
-
-
-def coords_of(rows: Sequence[Mapping[str, Label]]) -> Coords:
-    """The labels that differ within a list of settings."""
-    coords = {}
-    for name in dict.fromkeys(itertools.chain.from_iterable(rows)):
-        values = _labels(row.get(name, math.nan) for row in rows)
-        if len(set(values)) > 1 and name not in (*_RESERVED, "setting"):
-            coords[name] = ("setting", values)
-    return coords
-
-
-class Grid(Sequence[Any]):
+class Grid(Sequence[Setting]):
     """A labelled sequence of settings. Build one with `grid` or `random_grid`.
 
     Attributes:
@@ -86,36 +47,49 @@ class Grid(Sequence[Any]):
 
     def __init__(
         self,
-        settings: Iterable[Any],
+        settings: Iterable[Setting],
         dims: Dims,
         coords: Coords | None = None,
         arms: dict[str, np.ndarray] | None = None,
     ) -> None:
-        if taken := [name for name in [*dims, *(coords or {})] if name in _RESERVED]:
-            raise ValueError(f"Results use the name {taken[0]!r} themselves. Choose another.")
-        self._settings = list(settings)
-        if not self._settings:
-            raise ValueError("The grid is empty: every axis needs at least one value.")
         self.dims, self.coords, self.arms = dims, coords or {}, arms or {}
         self.shape = tuple(map(len, dims.values()))
+        for name in [*self.dims, *self.coords]:
+            if name in RESERVED:
+                raise ValueError(f"Results use the name {name!r} themselves. Choose another.")
+        self._settings = settings if isinstance(settings, LazySettings) else list(settings)
+        if not self._settings:
+            raise ValueError("The grid is empty: every axis needs at least one value.")
 
     def __len__(self) -> int:
         return len(self._settings)
 
-    def __getitem__(self, index: Any) -> Any:
+    def __getitem__(self, index: int | slice) -> Setting:
         return self._settings[index]
 
-    def __iter__(self) -> Iterator[Any]:
+    def __iter__(self) -> Iterator[Setting]:
         return iter(self._settings)
 
     def __repr__(self) -> str:
-        sizes = {name: arm.size for name, arm in self.arms.items()}
-        sizes = sizes or dict(zip(self.dims, self.shape, strict=True))
+        if self.arms:
+            sizes = {name: positions.size for name, positions in self.arms.items()}
+        else:
+            sizes = dict(zip(self.dims, self.shape, strict=True))
         return f"Grid({', '.join(f'{name}: {size}' for name, size in sizes.items())})"
 
     @property
-    def settings(self) -> Any:
-        """All settings as one pytree with a leading axis, ready for `jax.vmap`."""
+    def settings(self) -> Setting:
+        """All settings as one pytree with a leading axis, ready for `jax.vmap`.
+
+        Examples:
+            >>> import whiteout_jax as wj
+            >>> wj.grid(wj.Whiteout, sigma2=[0.1, 0.4], lam=[0.0, 1.0]).settings.sigma2
+            array([0.1, 0.1, 0.4, 0.4])
+        """
+        if isinstance(self._settings, LazyNoises):
+            stacked = self._settings.stacked()
+            if stacked is not None:
+                return stacked
         splits = [structures.split(setting) for setting in self]
         if len({split.structure for split in splits}) > 1:
             raise ValueError("These settings differ in structure, so they form no single pytree.")
@@ -123,33 +97,10 @@ class Grid(Sequence[Any]):
         return splits[0].structure.assemble(map(np.asarray, columns))
 
 
-def _listed(settings: Sequence[Any], coords: Coords, **more: Any) -> Grid:
-    return Grid(settings, {"setting": list(range(len(settings)))}, coords, **more)
+Axis = list[object] | Grid
 
 
-def _from_list(settings: Iterable[Any]) -> Grid:
-    settings = list(settings)
-    return _listed(settings, coords_of([dict(named_leaves(setting)) for setting in settings]))
-
-
-def _from_arms(arms: Mapping[str, Any]) -> Grid:
-    settings: list[Any] = []
-    rows, positions = [], {}
-    for name, given in arms.items():
-        arm = as_grid(given if isinstance(given, Grid | list) else [given])
-        positions[name] = len(settings) + np.arange(len(arm)).reshape(arm.shape)
-        rows += rows_of(arm.dims, arm.coords)
-        settings += arm
-    named = {name for row in rows for name in row}  # One arm's axis may be fixed in another.
-    values = [values_of(setting, row) for setting, row in zip(settings, rows, strict=True)]
-    coords = coords_of([{n: value for n, value in row.items() if n in named} for row in values])
-    if "arm" in coords:
-        raise ValueError("Results use the name 'arm' themselves. Choose another.")
-    names: list[Label] = [name for name, arm in positions.items() for _ in range(arm.size)]
-    return _listed(settings, {"arm": ("setting", names), **coords}, arms=positions)
-
-
-def _axis(values: Any) -> list[Any] | Grid | None:
+def _as_axis(values: object) -> Axis | None:
     """The values to try, or None for an argument that is fixed."""
     if isinstance(values, Grid):
         return values
@@ -157,26 +108,49 @@ def _axis(values: Any) -> list[Any] | Grid | None:
         values = values.tolist()
     if not isinstance(values, list | tuple | range):
         return None
-    numeric = all(isinstance(value, numbers.Real) for value in values)
-    floats = numeric and any(isinstance(value, float) for value in values)
-    return [float(value) for value in values] if floats else list(values)
+    listed: list[Setting] = list(values)
+    if are_numbers(listed) and any(isinstance(value, float) for value in listed):
+        return list(map(float, listed))  # An integer would be compiled on its own.
+    return listed
 
 
-def _is_one_sequence(make: Callable[..., Any], name: str, values: Any) -> bool:
+def _is_one_value(make: Make, name: str, values: object) -> bool:
     """Whether a list is a single value of an argument that takes one, as `groups=[0, 0, 1]` is."""
     return isinstance(make, type) and issubclass(make, Noise) and make.is_one_value(name, values)
 
 
-def _axes(make: Callable[..., Any], given: Mapping[str, Any]) -> dict[str, list[Any] | Grid]:
-    axes = {}
-    for name, values in given.items():
-        if (axis := _axis(values)) is not None and not _is_one_sequence(make, name, values):
-            axes[name] = axis
-    return axes
+def _distinct_labels(values: list[object]) -> list[Label]:
+    """Labels for an axis. Where texts repeat, as those of two lambdas do, all are numbered."""
+    labels = labels_of(values)
+    is_text = bool(labels) and isinstance(labels[0], str)
+    if is_text and len(set(labels)) < len(labels):
+        return [f"{index}: {text}" for index, text in enumerate(labels)]
+    return labels
 
 
-def grid(make: Callable[..., Any] | Sequence[Any], /, **axes: Any) -> Grid:
-    """The product of `axes`, each combination passed to `make`; or a grid from a list of settings.
+def _label_axes(axes: Mapping[str, Axis]) -> tuple[Dims, Coords]:
+    """Labels a product. An inner grid keeps its own names, with a prefix if one of them clashes."""
+    names = list(axes)
+    for axis in axes.values():
+        if isinstance(axis, Grid):
+            names += [*axis.dims, *axis.coords]
+    dims: Dims = {}
+    coords: Coords = {}
+    for name, axis in axes.items():
+        if not isinstance(axis, Grid):
+            dims[name] = _distinct_labels(axis)
+            continue
+        clashes = any(names.count(inner) > 1 for inner in [*axis.dims, *axis.coords])
+        prefix = f"{name}_" if clashes else ""
+        for dim, labels in axis.dims.items():
+            dims[prefix + dim] = labels
+        for coord, (dim, labels) in axis.coords.items():
+            coords[prefix + coord] = (prefix + dim, labels)
+    return dims, coords
+
+
+def grid(make: Make | Sequence[Setting], /, **axes: object) -> Grid:
+    """Every combination of the values in `axes`, each passed to `make`; or a list as a grid.
 
     A setting is any pytree. Its floats and arrays are mapped with `vmap`. Anything else (a mode,
     an integer width, a function) is structure, and each value of it is compiled in an outer loop.
@@ -184,6 +158,13 @@ def grid(make: Callable[..., Any] | Sequence[Any], /, **axes: Any) -> Grid:
     Args:
         make: A noise class, `dict`, or any function of the axes. Or a list of settings.
         **axes: A list, tuple, range, 1-D array or grid is an axis. Anything else is fixed.
+
+    Returns:
+        A sequence of settings in which the last axis changes fastest. Its `shape` has the length
+        of each axis, and an inner grid contributes all of its own axes.
+
+    Raises:
+        ValueError: If an axis is empty, or `make` refuses one of the combinations.
 
     Examples:
         >>> import whiteout_jax as wj
@@ -198,62 +179,109 @@ def grid(make: Callable[..., Any] | Sequence[Any], /, **axes: Any) -> Grid:
         if axes:
             raise TypeError("Give either a list of settings, or a function and its axes.")
         return _from_list(make)
-    varied = _axes(make, axes)
-    inner = [n for a in varied.values() if isinstance(a, Grid) for n in (*a.dims, *a.coords)]
-    dims: Dims = {}
-    coords: Coords = {}
-    for name, axis in varied.items():
-        if not isinstance(axis, Grid):
-            dims[name] = labels = _labels(axis)
-            if isinstance(next(iter(labels), 0), str) and len(set(labels)) < len(labels):
-                dims[name] = [f"{index}: {text}" for index, text in enumerate(labels)]
-            continue
-        clashes = any(inner.count(n) > 1 or n in varied for n in (*axis.dims, *axis.coords))
-        prefix = f"{name}_" if clashes else ""
-        dims |= {prefix + dim: values for dim, values in axis.dims.items()}
-        coords |= {prefix + n: (prefix + dim, values) for n, (dim, values) in axis.coords.items()}
-    settings = (
-        make(**{**axes, **dict(zip(varied, values, strict=True))})
-        for values in itertools.product(*varied.values())
-    )
+    varied = {}
+    for name, values in axes.items():
+        axis = _as_axis(values)
+        if axis is not None and not _is_one_value(make, name, values):
+            varied[name] = axis
+    shape = [len(axis) for axis in varied.values()]
+    columns = {}
+    for (name, axis), picks in zip(varied.items(), np.indices(shape), strict=True):
+        columns[name] = Column(axis, picks.ravel())
+    dims, coords = _label_axes(varied)
+    settings = make_settings(make, axes, columns, math.prod(shape))
     return Grid(settings, dims or {"setting": [0]}, coords)
 
 
-def random_grid(make: Callable[..., Any], size: int, /, *, key: Array | int, **axes: Any) -> Grid:
-    """`size` random settings.
+def _draw(name: str, spec: object, size: int, rng: np.random.Generator) -> Column | None:
+    """Random values for one argument, or None if it is fixed."""
+    if isinstance(spec, tuple):
+        if len(spec) != 2 or not 0 < spec[0] < spec[1]:
+            raise ValueError(f"{name} needs a range with 0 < low < high, not {spec}.")
+        logarithms = rng.uniform(np.log(spec[0]), np.log(spec[1]), size)
+        return Column(np.exp(logarithms).tolist(), np.arange(size))
+    if hasattr(spec, "rvs"):
+        return Column(spec.rvs(size, random_state=rng).tolist(), np.arange(size))
+    axis = _as_axis(spec)
+    if axis is None:
+        return None
+    drawn, picks = np.unique(rng.integers(len(axis), size=size), return_inverse=True)
+    return Column([axis[index] for index in drawn.tolist()], picks)
+
+
+def random_grid(make: Make, size: int, /, *, key: Array | int, **axes: object) -> Grid:
+    """`size` settings whose arguments are drawn at random.
 
     Args:
-        make: As for `grid`.
+        make: A noise class, `dict`, or any function of the axes.
         size: The number of settings.
         key: Seeds the draws.
         **axes: A tuple `(low, high)` is drawn log-uniformly, a list uniformly from its values,
             and a SciPy distribution from itself. Anything else is fixed.
+
+    Returns:
+        A grid of shape `(size,)`. Its `coords` hold the values that were drawn.
+
+    Examples:
+        >>> import whiteout_jax as wj
+        >>> drawn = wj.random_grid(wj.Whiteout, 200, key=0, sigma2=(0.01, 1), gamma=[0.5, 1.0])
+        >>> drawn, list(drawn.coords)
+        (Grid(setting: 200), ['sigma2', 'gamma'])
     """
     rng = np.random.default_rng(np.asarray(jax.random.key_data(as_key(key))))
-    drawn = {}
+    columns = {}
+    coords: Coords = {}
     for name, spec in axes.items():
-        if _is_one_sequence(make, name, spec):
-            continue
-        if isinstance(spec, tuple):
-            if len(spec) != 2 or not 0 < spec[0] < spec[1]:
-                raise ValueError(f"{name} needs a range with 0 < low < high, not {spec}.")
-            drawn[name] = np.exp(rng.uniform(np.log(spec[0]), np.log(spec[1]), size)).tolist()
-        elif hasattr(spec, "rvs"):
-            drawn[name] = spec.rvs(size, random_state=rng).tolist()
-        elif (values := _axis(spec)) is not None:
-            drawn[name] = [values[index] for index in rng.integers(len(values), size=size)]
-    settings = [make(**{**axes, **{n: v[i] for n, v in drawn.items()}}) for i in range(size)]
-    return _listed(settings, {name: ("setting", _labels(values)) for name, values in drawn.items()})
+        column = None if _is_one_value(make, name, spec) else _draw(name, spec, size, rng)
+        if column is not None:
+            columns[name] = column
+            labels = np.array(labels_of(column.values), object)
+            coords[name] = ("setting", labels[column.picks].tolist())
+    return Grid(make_settings(make, axes, columns, size), _one_axis(size), coords)
 
 
-def _is_arm(value: Any) -> bool:
+def _one_axis(size: int) -> Dims:
+    return {"setting": list(range(size))}
+
+
+def _from_list(settings: Iterable[Setting]) -> Grid:
+    settings = list(settings)
+    coords = coords_of(list(scalars_of_each(settings)))
+    return Grid(settings, _one_axis(len(settings)), coords)
+
+
+def _from_arms(arms: Mapping[str, Setting]) -> Grid:
+    settings: list[Setting] = []
+    rows: list[dict[str, Label]] = []
+    arm_names: list[Label] = []
+    positions = {}
+    for name, given in arms.items():
+        arm = as_grid(given if isinstance(given, Grid | list) else [given])
+        positions[name] = len(settings) + np.arange(len(arm)).reshape(arm.shape)
+        settings += arm
+        rows += rows_of(arm.dims, arm.coords)
+        arm_names += [name] * len(arm)
+
+    # An axis of one arm may be a fixed value in another, which is then labelled with that value.
+    axis_names = set().union(*rows)
+    labelled = []
+    for values in values_of_each(settings, rows):
+        labelled.append({name: value for name, value in values.items() if name in axis_names})
+    coords = coords_of(labelled)
+    if "arm" in coords:
+        raise ValueError("Results use the name 'arm' themselves. Choose another.")
+    coords = {"arm": ("setting", arm_names), **coords}
+    return Grid(settings, _one_axis(len(settings)), coords, positions)
+
+
+def _is_arm(value: object) -> bool:
     """A grid, a list of settings, or a single noise (or None). A stack of noises is not."""
     if isinstance(value, Grid | list | None):
         return True
-    return isinstance(value, Noise) and any(np.ndim(a) == 0 for a in jax.tree.leaves(value))
+    return isinstance(value, Noise) and any(np.ndim(leaf) == 0 for leaf in jax.tree.leaves(value))
 
 
-def as_grid(settings: Any) -> Grid:
+def as_grid(settings: Grid | Setting) -> Grid:
     """A grid, from a grid, a list of settings, named arms, or a pytree of stacked leaves."""
     if isinstance(settings, Grid):
         return settings
@@ -261,8 +289,9 @@ def as_grid(settings: Any) -> Grid:
         return _from_list(settings)
     if isinstance(settings, Mapping) and all(map(_is_arm, settings.values())):
         return _from_arms(settings)
-    lengths = {np.shape(leaf)[:1] for leaf in jax.tree.leaves(settings)}
-    if len(lengths) != 1 or lengths == {()}:
+    leading_axes = {np.shape(leaf)[:1] for leaf in jax.tree.leaves(settings)}
+    if len(leading_axes) != 1 or leading_axes == {()}:
         raise TypeError(f"Expected a grid or a list of settings, not {settings!r}.")
+    (size,) = leading_axes.pop()
     stacked = jax.tree.map(np.asarray, settings)
-    return _from_list(trees.take(stacked, row) for row in range(*lengths.pop()))
+    return _from_list(trees.take(stacked, row) for row in range(size))
