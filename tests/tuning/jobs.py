@@ -21,7 +21,7 @@ from flax import nnx
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
 import whiteout_jax as wj
-from whiteout_jax.tuning import job
+from whiteout_jax.tuning import job, runs
 
 RNG = np.random.default_rng(0)
 X = RNG.normal(size=(64, 6)).astype("f")
@@ -133,18 +133,18 @@ def placed(directory=None):
 
     def watch(run, *args, **options):
         out = call(run, *args, **options)
-        seen.update(out.devices())
+        seen.update(out.sharding.device_set)
         return out
 
     wj.map_trials(trial, [1.0], seeds=2, key=0)
     pair = Mesh(jax.devices()[-2:], "any")
-    call = job.Chunk.__call__
+    call = runs.Chunk.__call__
     for context, devices in (
         (lambda: jax.default_device(last), {last}),
         (lambda: jax.set_mesh(pair), set(pair.devices)),
     ):
         seen.clear()
-        with context(), mock.patch.object(job.Chunk, "__call__", watch):
+        with context(), mock.patch.object(runs.Chunk, "__call__", watch):
             out = wj.map_trials(trial, [1.0], seeds=2, key=0)
         assert seen == devices
     return out

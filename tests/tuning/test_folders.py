@@ -161,7 +161,8 @@ def test_a_full_disk_loses_nothing_and_a_checkpoint_is_carried_on(tmp_path, monk
     syncs = iter(range(3))  # The manifest, the places and one chunk.
 
     def fsync(descriptor):
-        if next(syncs, None) is None:
+        (archive,) = tmp_path.glob("*.tar")
+        if os.path.samestat(os.fstat(descriptor), archive.stat()) and next(syncs, None) is None:
             os.ftruncate(descriptor, os.fstat(descriptor).st_size - 700)
             raise OSError(28, "No space left on device")
 

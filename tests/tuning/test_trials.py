@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from scipy import stats
 
 import whiteout_jax as wj
-from whiteout_jax.tuning import chunks
+from whiteout_jax.tuning import chunks, sizing
 
 KEY = jax.random.key(7)
 
@@ -60,7 +60,7 @@ def test_chunks_shrink_to_the_memory_and_a_single_misfit_is_refused():
 def test_each_wanted_fit_is_packed_exactly_once(settings, replicas, capacity, devices, random):
     todo = np.random.default_rng(random.getrandbits(32)).random((settings, replicas)) < 0.6
     todo[0, 0] = True
-    shape = chunks.Hardware((None,) * devices, 2, 1).plan(todo.sum(0), capacity, [])
+    shape = sizing.quickest_shape(todo.sum(0), capacity, 2 * devices)
     assert shape.rows * shape.width <= capacity
     seen = np.zeros(todo.shape, int)
     numbers = np.arange(todo.size).reshape(todo.shape)

@@ -1,6 +1,7 @@
 """The one way that arrays are stored: safetensors, with a checksum."""
 
 import contextlib
+import functools
 import hashlib
 import importlib.metadata
 import json
@@ -19,6 +20,12 @@ _CHECKSUM = "sha256"
 _URL = re.compile(r"[a-z][a-z0-9+.-]+:([/\\]|$)", re.IGNORECASE)
 
 Arrays = dict[str, np.ndarray]
+_dtype_name = functools.cache(str)  # NumPy takes longer over a name than SHA-256 over a number.
+_version = functools.cache(importlib.metadata.version)
+
+
+class Damaged(ValueError):
+    """Stored arrays do not match their checksum."""
 
 
 def _bytes_of(array: np.ndarray) -> bytes | memoryview:
@@ -31,7 +38,7 @@ def _bytes_of(array: np.ndarray) -> bytes | memoryview:
 def _checksum(arrays: Mapping[str, np.ndarray]) -> np.ndarray:
     total = hashlib.sha256()
     for name, array in sorted(arrays.items()):
-        total.update(f"{name}:{array.dtype}:{array.shape}".encode())
+        total.update(f"{name}:{_dtype_name(array.dtype)}:{array.shape}".encode())
         total.update(_bytes_of(array))
     return np.frombuffer(total.digest(), np.uint8)
 
@@ -45,7 +52,7 @@ def pack(arrays: Mapping[str, np.ndarray]) -> bytes:
 
 def unpack(data: bytes, source: object) -> Arrays:
     """Undoes `pack`. `source` names the data in the error, if they are damaged."""
-    damaged = ValueError(f"{source} is damaged or cut short. Restore a copy, or make it again.")
+    damaged = Damaged(f"{source} is damaged or cut short. Restore a copy, or make it again.")
     try:
         arrays = safetensors.numpy.load(data)
     except (safetensors.SafetensorError, KeyError) as error:
@@ -77,7 +84,7 @@ def digest(*arrays: object) -> str:
 
 def versions(*packages: str) -> dict[str, str]:
     """What to record beside a stored result."""
-    return {name: importlib.metadata.version(name) for name in ("whiteout_jax", *packages)}
+    return {name: _version(name) for name in ("whiteout_jax", *packages)}
 
 
 def require_same(folder: Path, stored: Mapping[str, object], wanted: Mapping[str, object]) -> None:

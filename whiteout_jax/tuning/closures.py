@@ -8,26 +8,32 @@ import contextlib
 import functools
 import types
 from collections.abc import Iterator
-from typing import Any
+from typing import TypeVar, cast
+
+T = TypeVar("T")
+Copies = dict[int, object]  # By the `id` of the original, so that cycles end and sharing is kept.
 
 
-def snapshot(function: Any) -> Any:
+def snapshot(function: T) -> T:
     """Follows the functions of the same module, and dicts and lists. Other objects are shared."""
     if isinstance(function, functools.partial):
+        args = map(snapshot, function.args)
         keywords = {name: snapshot(value) for name, value in function.keywords.items()}
-        return functools.partial(snapshot(function.func), *map(snapshot, function.args), **keywords)
-    return _copy(function, getattr(function, "__globals__", None), {})
+        return cast(T, functools.partial(snapshot(function.func), *args, **keywords))
+    return cast(T, _copy(function, getattr(function, "__globals__", None), {}))
 
 
-def _copy(value: Any, module: dict[str, Any] | None, copies: dict[int, Any]) -> Any:
+def _copy(value: object, module: dict[str, object] | None, copies: Copies) -> object:
     if id(value) in copies:
         return copies[id(value)]
     if type(value) is dict and value is not module:
-        copies[id(value)] = mapping = {}
+        mapping: dict[object, object] = {}
+        copies[id(value)] = mapping
         mapping.update({name: _copy(item, module, copies) for name, item in value.items()})
         return mapping
     if type(value) is list:
-        copies[id(value)] = items = []
+        items: list[object] = []
+        copies[id(value)] = items
         items += [_copy(item, module, copies) for item in value]
         return items
     if isinstance(value, types.FunctionType) and value.__globals__ is module:
@@ -35,7 +41,7 @@ def _copy(value: Any, module: dict[str, Any] | None, copies: dict[int, Any]) -> 
     return value
 
 
-def _copy_function(function: types.FunctionType, copies: dict[int, Any]) -> types.FunctionType:
+def _copy_function(function: types.FunctionType, copies: Copies) -> types.FunctionType:
     module, old_cells = function.__globals__, function.__closure__ or ()
     scope = {name: value for name, value in module.items() if name.startswith("__")}
     cells = tuple(types.CellType() for _ in old_cells)

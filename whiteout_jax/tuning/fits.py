@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 from flax import nnx
 
-from whiteout_jax.aliases import PyTree
+from whiteout_jax.aliases import Setting
 from whiteout_jax.data.storage import Arrays
 from whiteout_jax.train.batches import Rows
 from whiteout_jax.train.step import TrainState
@@ -22,6 +22,13 @@ class Parts(NamedTuple):
 
     train: Rows | None
     validation: Rows | None
+
+    def padded(self, lengths: tuple[int, int]) -> "Parts":
+        train, validation = self
+        return Parts(
+            train.padded(lengths[0]) if train else None,
+            validation.padded(lengths[1]) if validation else None,
+        )
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -42,7 +49,7 @@ class Fold:
         if self.preprocess is None or train is None:
             return Parts(train, validation)
         transform = self.preprocess(train)
-        return Parts(transform(train), validation and transform(validation))
+        return Parts(transform(train), transform(validation) if validation else None)
 
     def rows(self, index: np.ndarray, name: str = "training") -> Rows | None:
         """Some rows of the table, before any preprocessing."""
@@ -66,7 +73,7 @@ class Fit:
         earlier: The outcome of this same fit after fewer epochs, to carry on from.
     """
 
-    setting: PyTree
+    setting: Setting
     seed: tuple[int, ...]
     fold: Fold | None = None
     weights: nnx.State | None = None
@@ -111,7 +118,7 @@ class Outcome:
         epoch: How long it was trained.
         template: The shapes of its weights.
         entries: All that is known of it, at this and other epochs.
-        process: Which process ran it.
+        process: Which process, or which independent job, runs it.
     """
 
     fit: Fit
@@ -121,12 +128,14 @@ class Outcome:
     process: int = 0
 
     def measured(self, epoch: int) -> Entry | None:
+        """Its latest measurement after that many epochs."""
         for entry in reversed(self.entries):
             if entry.record.epoch == epoch and entry.record.outputs:
                 return entry
         return None
 
     def kept(self) -> Entry | None:
+        """The entry that has its final state."""
         for entry in self.entries:
             if entry.record.epoch == self.epoch and entry.record.load_state:
                 return entry
@@ -146,7 +155,8 @@ class Outcome:
 
     def state(self) -> Arrays:
         """Its training state, as arrays by their paths."""
-        if (entry := self.kept()) is None:
+        entry = self.kept()
+        if entry is None:
             raise ValueError("The fit was run without `keep=`.")
         return entry.state()
 

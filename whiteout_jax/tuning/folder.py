@@ -6,16 +6,17 @@ import math
 import numbers
 from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import xarray as xr
 
+from whiteout_jax.aliases import Setting
 from whiteout_jax.data import storage
 from whiteout_jax.data.storage import Arrays
 from whiteout_jax.tuning import format1
 from whiteout_jax.tuning.fits import Entry
-from whiteout_jax.tuning.grids import Label, coords_of, named_leaves
+from whiteout_jax.tuning.grid_labels import Label, coords_of, scalars_of_each
 from whiteout_jax.tuning.scores import Layout, Scores
 from whiteout_jax.tuning.store import Store, pack_ids, unpack_ids
 
@@ -35,7 +36,13 @@ class Folder:
 
     def __init__(self, store: Store) -> None:
         self.store = store
-        self.manifests = [storage.decode_json(note["json"]) for note in store.notes["manifest"]]
+        self.manifests = []
+        previous = None
+        for note in store.notes["manifest"]:
+            # Jobs that start together each store the same one, and a large grid's is slow to read.
+            if previous is None or not np.array_equal(note["json"], previous):
+                self.manifests.append(storage.decode_json(note["json"]))
+            previous = note["json"]
         self.fits: dict[Place, bytes] = {}
         for note in store.notes["places"]:
             replicas = map(tuple, note["replicas"].tolist())
@@ -43,12 +50,12 @@ class Folder:
             self.fits.update(zip(places, unpack_ids(note["fits"]), strict=True))
 
     def claim(
-        self, question: dict[str, str], code: str, programs: dict[str, list[str]], grid: StoredGrid
+        self, inputs: dict[str, str], code: str, programs: dict[str, list[str]], grid: StoredGrid
     ) -> None:
         """Takes the folder if it is new or holds this sweep, perhaps on another grid.
 
         Args:
-            question: A digest of each input that must not change, by the name that a refusal gives.
+            inputs: A digest of each input that must not change, by the name that a refusal gives.
             code: What a refusal calls the programs.
             programs: The digests of the programs, by the name of the settings' structure.
             grid: What is to be run.
@@ -60,18 +67,19 @@ class Folder:
                 "`open_weights` read it. Choose another folder to train in."
             )
         for stored in self.manifests:
-            storage.require_same(directory, stored["question"], question)
+            storage.require_same(directory, stored["question"], inputs)
+            what = code
+            if stored["versions"] != versions:
+                what += f" (or needs {stored['versions']}, which made it)"
             for name, digests in stored["programs"].items():
                 if name in programs and not set(digests) & set(programs[name]):
-                    upgraded = stored["versions"] != versions
-                    what = code + f" (or needs {stored['versions']}, which made it)" * upgraded
                     storage.require_same(directory, {what: digests}, {what: programs[name]})
         known = {name for stored in self.manifests for name in stored["programs"]}
         if known and not known & set(programs):  # Nothing shows that the code is the same.
             what = "kinds of setting (to add these, list one of its own settings too)"
             storage.require_same(directory, {what: known}, {what: set(programs)})
         manifest = {
-            "question": question,
+            "question": inputs,
             "programs": programs,
             "versions": versions,
             "layout": dataclasses.asdict(grid.layout),
@@ -79,29 +87,32 @@ class Folder:
             "values": grid.values,
         }
         text = storage.encode_json(manifest)
-        if not any(np.array_equal(text, n["json"]) for n in self.store.notes["manifest"][-1:]):
+        earlier = self.store.notes["manifest"]
+        if not earlier or not np.array_equal(text, earlier[-1]["json"]):
             self.store.add_note("manifest", {"json": text})
 
     def place(self, fits: Mapping[Place, bytes]) -> None:
         """Notes which fit belongs at each place of the grid."""
-        if new := {place: fit for place, fit in fits.items() if self.fits.get(place) != fit}:
+        new = {place: fit for place, fit in fits.items() if self.fits.get(place) != fit}
+        if new:
             settings, replicas = zip(*new, strict=True)
             note = {"settings": pack_ids(settings), "replicas": np.array(replicas, np.int32)}
             self.store.add_note("places", {**note, "fits": pack_ids(list(new.values()))})
             self.fits.update(new)
 
     def entries(self, setting: bytes | None, replica: tuple[int, ...]) -> Sequence[Entry]:
-        fit = setting and self.fits.get((setting, replica))
+        """All that is stored of the fit at a place."""
+        fit = self.fits.get((setting, replica)) if setting else None
         return self.store.entries.get(fit, ()) if fit else ()
 
     def grid(self) -> StoredGrid:
         """A grid that has every setting and seed that was ever asked of the folder."""
         if not self.manifests:
             raise FileNotFoundError(f"{self.store.directory} holds no sweep.")
-        grids = [
-            StoredGrid(Layout(**m["layout"]), list(map(bytes.fromhex, m["ids"])), m["values"])
-            for m in self.manifests
-        ]
+        grids = []
+        for manifest in self.manifests:
+            ids: list[bytes | None] = [bytes.fromhex(one) for one in manifest["ids"]]
+            grids.append(StoredGrid(Layout(**manifest["layout"]), ids, manifest["values"]))
         whole = grids[0]
         for later in grids[1:]:
             whole = _union(whole, later)
@@ -139,13 +150,15 @@ def _union(old: StoredGrid, new: StoredGrid) -> StoredGrid:
 def _fixed_values_differ(old: StoredGrid, new: StoredGrid, axes: Collection[str]) -> bool:
     """Whether an argument that is no axis, and that each grid holds fixed, differs between them."""
     for name in set(new.values[0]) - set(axes):
-        before, now = ({row.get(name) for row in grid.values if row} for grid in (old, new))
+        before = {row.get(name) for row in old.values if row}
+        now = {row.get(name) for row in new.values if row}
         if len(before) == len(now) == 1 and before != now:
             return True
     return False
 
 
 def _joined_axes(old: Layout, new: Layout) -> dict[str, list[Label]] | None:
+    """The labels of both along each axis, if they are plain grids with the same axes."""
     if list(old.settings) != list(new.settings) or "setting" in new.settings:
         return None
     if old.coords or new.coords:
@@ -162,7 +175,22 @@ def open_sweep(directory: str | Path) -> xr.Dataset:
     None of the code that made them is needed. "finished" marks the fits that have a result, and
     `.to_dataframe()` gives a table. A sweep that was measured more than once has an "epoch" axis.
     A folder that was grown shows every setting and seed that it holds.
+
+    Args:
+        directory: The folder. Other jobs may still be writing to it.
+
+    Returns:
+        Each metric or output, with the shape grid x seeds x folds (if it is a sweep's) x its own
+        shape. Its attributes are the versions of the packages that made it.
+
+    Examples:
+        >>> import tempfile, whiteout_jax as wj
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     _ = wj.map_trials(lambda s, key: {"twice": 2 * s}, [1.0], key=0, directory=folder)
+        ...     wj.open_sweep(folder)["twice"].values.tolist()
+        [[2.0]]
     """
+    storage.require_local(directory)
     if format1.files(Path(directory)):
         scores, versions = format1.scores(Path(directory))
     else:
@@ -180,7 +208,7 @@ def open_sweep(directory: str | Path) -> xr.Dataset:
 
 
 def open_weights(
-    directory: str | Path, setting: Any, seed: int = 0, fold: int = 0, dataset: int = 0
+    directory: str | Path, setting: int | Setting, seed: int = 0, fold: int = 0, dataset: int = 0
 ) -> Arrays:
     """The weights of a model that `sweep(..., keep_models=True, directory=...)` stored.
 
@@ -198,7 +226,22 @@ def open_weights(
     Returns:
         NumPy arrays by their paths in the model, such as "layers.0.kernel". They include state that
         is not trained, such as BatchNorm's. After `standardize=True` they take standardised inputs.
+
+    Examples:
+        >>> import tempfile, optax, whiteout_jax as wj
+        >>> x = np.random.default_rng(0).normal(size=(32, 4))
+        >>> y = (x[:, 0] > 0).astype(int)
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     _ = wj.sweep(
+        ...         lambda noise, rngs: wj.MLP((4, 2), noise=noise, rngs=rngs),
+        ...         wj.grid(wj.Whiteout, sigma2=[0.1, 100.0]), x, y,
+        ...         optimizer=optax.sgd(0.5), epochs=50, key=0, keep_models=True, directory=folder,
+        ...     )
+        ...     weights = wj.open_weights(folder, {"sigma2": 0.1}, fold=2)
+        >>> {name: array.shape for name, array in weights.items()}
+        {'layers.0.bias': (2,), 'layers.0.weight': (2, 4)}
     """
+    storage.require_local(directory)
     directory, state = Path(directory), None
     if format1.files(directory):
         layout = format1.scores(directory)[0].layout
@@ -221,21 +264,22 @@ def open_weights(
     return {name.removesuffix(".value"): array for name, array in sorted(weights.items())}
 
 
-def _position(setting: Any, rows: Sequence[dict[str, Label]]) -> int:
+def _position(setting: int | Setting, rows: Sequence[dict[str, Label]]) -> int:
+    """The position of the one setting that a position, some values or a setting picks."""
     if isinstance(setting, numbers.Integral):
         if not -len(rows) <= int(setting) < len(rows):
             raise IndexError(f"The sweep has {len(rows)} settings, so no position {setting}.")
         return int(setting) % len(rows)
     known = sorted({name for row in rows for name in row})
-    wanted = dict(named_leaves(setting))
-    if isinstance(setting, Mapping) and (unknown := sorted(set(wanted) - set(known))):
+    wanted = next(scalars_of_each([setting]))
+    unknown = sorted(set(wanted) - set(known))
+    if unknown and isinstance(setting, Mapping):
         raise ValueError(f"The sweep's settings have no {unknown[0]!r}. They have {known}.")
     wanted = {name: value for name, value in wanted.items() if name in known}
-    found = [
-        position
-        for position, row in enumerate(rows)
-        if all(_equal(row.get(name), value) for name, value in wanted.items())
-    ]
+    found = []
+    for position, row in enumerate(rows):
+        if all(_equal(row.get(name), value) for name, value in wanted.items()):
+            found.append(position)
     if len(found) != 1:
         raise ValueError(
             f"{len(found)} settings of the sweep match {wanted}. Give values of {known} that pick "

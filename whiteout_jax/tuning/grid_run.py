@@ -5,18 +5,22 @@ import hashlib
 from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
-from whiteout_jax.aliases import PyTree
-from whiteout_jax.data import storage
+import numpy as np
+
+from whiteout_jax.aliases import Setting
 from whiteout_jax.data.storage import Arrays
 from whiteout_jax.tuning.fits import Fit, Fold, Outcome
 from whiteout_jax.tuning.folder import Folder, StoredGrid
-from whiteout_jax.tuning.grids import Grid, Label, values_of
-from whiteout_jax.tuning.runner import Runner
+from whiteout_jax.tuning.grid_labels import Label, values_of_each
+from whiteout_jax.tuning.grids import Grid
+from whiteout_jax.tuning.runner import Planned, Runner
 from whiteout_jax.tuning.scores import Layout, Scores
 from whiteout_jax.tuning.store import ID_BYTES
+from whiteout_jax.tuning.tasks import Report
 
 # callback(labels, metrics): the labels name the setting, the seed, the fold and the epoch.
 Callback = Callable[[dict[str, Label], dict[str, float]], None]
+Cell = tuple[int, int]  # The position of a setting in the grid, and the position of a replica.
 
 
 class Replica(NamedTuple):
@@ -24,6 +28,10 @@ class Replica(NamedTuple):
 
     seed: tuple[int, ...]
     fold: Fold | None
+
+
+class Unfinished(Exception):
+    """Some fits are not there, because they are another job's. A search cannot go on yet."""
 
 
 class GridRun:
@@ -44,28 +52,33 @@ class GridRun:
     ) -> None:
         self.runner, self.grid, self.replicas = runner, grid, replicas
         self.scores = Scores(layout)
-        self.outcomes: dict[tuple[int, int], Outcome] = {}
-        self._callback = callback
+        self.outcomes: dict[Cell, Outcome] = {}
+        self._settings, self._callback = list(grid), callback
         self._folder = Folder(runner.store) if runner.store else None
         self._ids: list[bytes] = []
 
-    def claim(self, question: Callable[[], dict[str, str]], code: str) -> None:
+    def plan(self) -> list[Planned]:
+        """Traces each structure of setting in the grid."""
+        return self.runner.plan(self._settings, Fit(None, *self.replicas[0]))
+
+    def claim(self, inputs: Callable[[], dict[str, str]], code: str) -> None:
         """Takes the folder, if there is one, or refuses it. See `Folder.claim`."""
         if self._folder is None:
             return
-        tasks = self.runner.prepare([Fit(setting, *self.replicas[0]) for setting in self.grid])
+        planned = self.plan()
         programs: dict[str, list[str]] = {}
-        for plan in dict.fromkeys(task.plan for task in tasks):
-            programs.setdefault(plan.structure.name, []).append(plan.digest)
+        for plan in dict.fromkeys(one.plan for one in planned):
+            programs.setdefault(plan.structure.name, []).append(self.runner.planner.digest(plan))
+
         repeats: collections.Counter[str] = collections.Counter()
-        for task in tasks:  # A setting that is listed twice has two places.
-            name = storage.digest(task.plan.digest, *task.numbers)
-            repeats[name] += 1
-            self._ids.append(hashlib.sha256(f"{name}{repeats[name]}".encode()).digest()[:ID_BYTES])
-        labels = self.scores.layout.setting_labels()
-        values = [values_of(setting, row) for setting, row in zip(self.grid, labels, strict=True)]
-        grid = StoredGrid(self.scores.layout, list(self._ids), values)
-        self._folder.claim(question(), code, programs, grid)
+        for one in planned:  # A setting that is listed twice has two places.
+            repeats[one.digest] += 1
+            name = f"{one.digest}{repeats[one.digest]}"
+            self._ids.append(hashlib.sha256(name.encode()).digest()[:ID_BYTES])
+
+        layout = self.scores.layout
+        values = list(values_of_each(self._settings, layout.setting_labels()))
+        self._folder.claim(inputs(), code, programs, StoredGrid(layout, list(self._ids), values))
 
     def run(
         self,
@@ -74,7 +87,7 @@ class GridRun:
         until: int | None = None,
         keep: bool = False,
         widest: int | None = None,
-        setting_at: Callable[[int, int], PyTree] | None = None,
+        setting_at: Callable[[int, int], Setting] | None = None,
     ) -> None:
         """Trains some settings on every replica, carrying on from where they are.
 
@@ -84,49 +97,60 @@ class GridRun:
             keep: Whether to keep their states.
             widest: As for `Runner.run`.
             setting_at: From a position and a replica to a setting that replaces the grid's.
-        """
-        layout = self.scores.layout
-        stops = [stop for stop in layout.stops if until is None or stop <= until]
-        wanted = [int(p) for p in positions if not self.scores.done[len(stops) - 1, p].all()]
-        places = [(p, replica) for replica in range(len(self.replicas)) for p in wanted]
-        if not places:
-            return
-        fits = []
-        for position, replica in places:
-            setting = setting_at(position, replica) if setting_at else self.grid[position]
-            earlier = self.outcomes.pop((position, replica), None)
-            fits.append(Fit(setting, *self.replicas[replica], earlier=earlier))
 
-        def announce(ids: list[bytes]) -> None:
-            assert self._folder
-            labels = layout.replica_labels()
-            named = [(self._ids[position], labels[replica]) for position, replica in places]
-            self._folder.place(dict(zip(named, ids, strict=True)))
+        Raises:
+            Unfinished: After recording the rest, if some of the fits are left to other jobs.
+        """
+        stops = [stop for stop in self.scores.layout.stops if until is None or stop <= until]
+        done = self.scores.done[len(stops) - 1]
+        asked = np.fromiter(positions, int)
+        wanted = asked[~done[asked].all(1)].tolist()
+        if not wanted:
+            return
+
+        cells, fits = [], []
+        for replica, (seed, fold) in enumerate(self.replicas):
+            for position in wanted:
+                cell = (position, replica)
+                setting = setting_at(*cell) if setting_at else self._settings[position]
+                cells.append(cell)
+                fits.append(Fit(setting, seed, fold, earlier=self.outcomes.pop(cell, None)))
 
         outcomes = self.runner.run(
             fits,
             stops,
             keep="state" if keep else None,
-            report=self._reporter(places) if self._callback else None,
-            announce=announce,
+            report=self._reporter(cells) if self._callback else None,
+            announce=lambda identities: self._place(cells, identities),
             widest=widest,
         )
         self.scores.record_entries(
-            (*place, entry)
-            for place, outcome in zip(places, outcomes, strict=True)
+            (position, replica, entry)
+            for (position, replica), outcome in zip(cells, outcomes, strict=True)
             for entry in map(outcome.measured, stops)
             if entry
         )
         if keep:
-            self.outcomes.update(zip(places, outcomes, strict=True))
+            self.outcomes.update(zip(cells, outcomes, strict=True))
+        if not done[wanted].all():
+            raise Unfinished
 
-    def _reporter(self, places: Sequence[tuple[int, int]]) -> Callable[[int, int, Arrays], None]:
+    def _place(self, cells: Sequence[Cell], identities: dict[int, bytes]) -> None:
+        """Notes in the folder where in the grid each of these fits belongs."""
+        assert self._folder
+        replicas, places = self.scores.layout.replica_labels(), {}
+        for number, identity in identities.items():
+            position, replica = cells[number]
+            places[self._ids[position], replicas[replica]] = identity
+        self._folder.place(places)
+
+    def _reporter(self, cells: Sequence[Cell]) -> Report:
         layout = self.scores.layout
         settings, replicas = layout.setting_labels(), layout.replica_labels()
 
         def report(number: int, epoch: int, outputs: Arrays) -> None:
             assert self._callback
-            position, replica = places[number]
+            position, replica = cells[number]
             where = dict(zip(layout.replicas, replicas[replica], strict=True))
             metrics = {name: float(value) for name, value in outputs.items() if value.ndim == 0}
             self._callback({**settings[position], **where, "epoch": epoch}, metrics)

@@ -1,190 +1,160 @@
-"""Takes one chunk of fits through its epochs, storing what a kill would otherwise lose."""
+"""Takes one chunk of fits through its epochs, saving what an interruption would otherwise lose."""
 
-import dataclasses
+import contextlib
 import functools
-import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, Literal
 
 import jax
 import numpy as np
-from jax import Array
-from jax.typing import ArrayLike
-from tqdm.auto import tqdm
 
 from whiteout_jax.aliases import PyTree
 from whiteout_jax.data.storage import Arrays
 from whiteout_jax.train.loop import Pace
-from whiteout_jax.tuning import chunks, trees
-from whiteout_jax.tuning.fits import Entry, Fit, Outcome, Parts, Record
-from whiteout_jax.tuning.plans import Plan
-from whiteout_jax.tuning.store import Store
-from whiteout_jax.tuning.trial import Lengths
+from whiteout_jax.tuning import trees
+from whiteout_jax.tuning.fits import Entry, Record
+from whiteout_jax.tuning.hardware import Hardware
+from whiteout_jax.tuning.runs import Chunk
+from whiteout_jax.tuning.sizing import is_out_of_memory
+from whiteout_jax.tuning.store import was_deleted
+from whiteout_jax.tuning.tasks import Kind, Stage, Task
 
 CHECKPOINT_SECONDS = 30.0
-
-# What to keep of each fit: nothing, its weights, or all that it needs to carry on.
-Keep = Literal[None, "weights", "state"]
-# report(position, epoch, outputs) hears of each measurement. The position is the fit's in the list.
-Report = Callable[[int, int, Arrays], None]
+_MOST_TIME_SAVING = 0.1  # Of the time. Very large states are saved less often.
 
 
-@dataclasses.dataclass(eq=False, slots=True)
-class Task:
-    """A fit, with what the runner has worked out about it."""
-
-    position: int
-    outcome: Outcome
-    plan: Plan
-    numbers: list[ArrayLike]
-    identity: bytes = b""
-    resumes: Entry | None = None
-    finished: bool = False
-
-    @property
-    def epoch(self) -> int:
-        """Where its training starts."""
-        return self.resumes.record.epoch if self.resumes else 0
-
-
-@dataclasses.dataclass(frozen=True)
-class Stage:
-    """What the chunks of one call of the runner share."""
-
-    key: Array
-    stops: Sequence[int]
-    keep: Keep
-    load: Callable[[Fit], Parts]
-    store: Store | None
-    report: Report | None
-    bar: tqdm
-    stopping: threading.Event = dataclasses.field(default_factory=threading.Event)
-    reporting: threading.Lock = dataclasses.field(default_factory=threading.Lock)
-
-
-class Chunk:
-    """Fits of one structure, side by side. Calling it maps a function over them; see `Run`."""
-
-    def __init__(
-        self, tasks: np.ndarray, lengths: Lengths, hardware: chunks.Hardware, stage: Stage
-    ) -> None:
-        self.tasks, self.lengths, self.hardware, self._stage = tasks, lengths, hardware, stage
-        self.plan: Plan = tasks[0, 0].plan
-        self.convolves_on_cpu = self.plan.outline.convolves_on_cpu
-        self._shape = chunks.Shape(len(tasks) // len(hardware.devices), tasks.shape[1])
-        varying, constant = [], []
-        for index, varies in enumerate(self.plan.varies):
-            if varies:
-                varying.append(self.stack([task.numbers[index] for task in tasks.flat]))
-            else:
-                constant.append(np.asarray(tasks[0, 0].numbers[index]))
-        self._varying, self._common = hardware.place(varying), (jax.device_put(constant), stage.key)
-        fits = [task.outcome.fit for task in tasks[:, 0]]
-        seeds = np.array([fit.seed for fit in fits], np.uint32)
-        parts = [self._padded(stage.load(fit)) for fit in fits]
-        stacked = jax.tree.map(_stack, *parts)
-        self._seeds, self._parts = hardware.place((seeds, stacked))
-
-    def _padded(self, parts: Parts) -> Parts:
-        pairs = zip(parts, self.lengths, strict=True)
-        return Parts(*(rows and rows.padded(length) for rows, length in pairs))
-
-    def stack(self, values: Sequence[ArrayLike]) -> np.ndarray:
-        """A value for each fit, as rows x width x its own shape."""
-        stacked = np.asarray(values)
-        return stacked.reshape(*self.tasks.shape, *stacked.shape[1:])
-
-    def __call__(
-        self,
-        function: Callable[..., Any],
-        state: PyTree,
-        *args: PyTree,
-        donate: bool = False,
-        scoring: bool = False,
-    ) -> Any:
-        program = self.plan.program(function, self._shape, donate, self.hardware)
-        rows = (self._seeds, self._parts if scoring else self._parts.train)
-        return program(state, self._varying, rows, self._common, *args)
-
-
-def _stack(*arrays: np.ndarray) -> np.ndarray:
-    return np.stack(arrays) if len(arrays) > 1 else np.asarray(arrays[0])[None]  # No copy of one.
-
-
-def train_chunk(
-    tasks: np.ndarray,
-    wanted: np.ndarray,
-    lengths: Lengths,
-    hardware: chunks.Hardware,
-    stage: Stage,
-    pace: Pace,
-    scouts: bool,
-) -> None:
+class Job:
     """Trains a chunk up to each stop in turn, and adds what it measures to the outcomes.
 
-    A chunk that `scouts` first scores its untrained models. That compiles the scoring pass, and
-    checks its memory, while another thread compiles the training.
+    A training step uses up the buffers of its state, even if it fails. So the state is copied off
+    the device at intervals: to the folder if there is one, and otherwise to the host's memory.
+    After a failed allocation, smaller chunks carry on from that checkpoint.
+
+    Args:
+        tasks: The fits, as rows x width.
+        wanted: Which of them are real, and do not merely fill the chunk.
+        kind: What they have in common.
+        hardware: Where they run.
+        stage: What all chunks share.
+        pace: Decides how many epochs are run between looks at the clock.
     """
-    chunk, store = Chunk(tasks, lengths, hardware, stage), stage.store
-    trial, real = chunk.plan.trial, tasks[wanted].tolist()
-    state, epoch = _first_state(chunk)
-    if scouts:
-        trial.measure(chunk, state)
-    checkpoint: Path | None = None
-    stored_at = time.monotonic()
-    for stop in (stop for stop in stage.stops if stop >= epoch):
-        for first, epoch in pace.segments(epoch, stop):  # noqa: B020
-            state = jax.block_until_ready(trial.advance(chunk, state, first, epoch))
-            stage.bar.update((epoch - first) * len(real))
-            stopping = stage.stopping.is_set()
-            if store and (stopping or time.monotonic() - stored_at > CHECKPOINT_SECONDS):
-                ids, arrays = [task.identity for task in real], _named(state, wanted)
-                checkpoint = store.checkpoint(ids, epoch, arrays, replaces=checkpoint)
-                stored_at = time.monotonic()
-            if stopping:
-                return
-        outputs = {name: array[wanted] for name, array in trial.measure(chunk, state).items()}
-        record = Record(stop, outputs)
-        if stop == stage.stops[-1] and stage.keep:
-            arrays = _named(state, wanted)
-            if stage.keep == "weights":
-                arrays = {name: arrays[name] for name in trees.names(chunk.plan.sketch.template)}
-            record = Record(stop, outputs, functools.partial(dict, arrays), stage.keep == "state")
-        _publish(record, real, stage)
-    if store and checkpoint:
-        store.drop_checkpoint(checkpoint)
-    stage.bar.update(0 if epoch else len(real))
-    for task in real:
-        task.finished = True
 
+    def __init__(
+        self,
+        tasks: np.ndarray,
+        wanted: np.ndarray,
+        kind: Kind,
+        hardware: Hardware,
+        stage: Stage,
+        pace: Pace,
+    ) -> None:
+        self._tasks, self._wanted, self._kind = tasks, wanted, kind
+        self._hardware, self._stage, self._pace = hardware, stage, pace
+        self._real: list[Task] = tasks[wanted].tolist()
+        self._state: PyTree = None
+        self._epoch = self._saved_epoch = 0
+        self._checkpoint: Path | None = None
+        self._save_at = 0.0
 
-def _first_state(chunk: Chunk) -> tuple[PyTree, int]:
-    tasks: list[Task] = list(chunk.tasks.flat)
-    weights = [task.outcome.fit.weights for task in tasks]
-    stacked = jax.tree.map(lambda *values: chunk.stack(values), *weights)
-    state = chunk.plan.trial.start(chunk, chunk.hardware.place(stacked))
-    if not tasks[0].resumes:
-        return state, 0
-    try:
-        each = [task.resumes.state() for task in tasks if task.resumes]
-    except FileNotFoundError:  # Another writer has moved on from that checkpoint.
-        return state, 0
-    arrays = {name: chunk.stack([one[name] for one in each]) for name in trees.names(state)}
-    return chunk.hardware.place(trees.fill(state, arrays)), tasks[0].epoch
+    def run(self) -> None:
+        try:
+            self._train()
+        except Exception as error:
+            if is_out_of_memory(error):
+                self._save_if_possible()
+            raise
+        finally:
+            self._state = None  # An error's traceback would keep the device's memory in use.
 
+    def _train(self) -> None:
+        stage = self._stage
+        chunk = Chunk(self._tasks, self._kind, self._hardware, stage)
+        self._state, self._epoch = self._first_state(chunk)
+        self._saved_epoch, self._save_at = self._epoch, time.monotonic() + CHECKPOINT_SECONDS
+        for stop in stage.stops:
+            if stop < self._epoch:
+                continue
+            for first, last in self._pace.segments(self._epoch, stop):
+                advanced = stage.trial.advance(chunk, self._state, first, last)
+                self._state, self._epoch = jax.block_until_ready(advanced), last
+                stage.bar.update((last - first) * len(self._real))
+                if stage.stopping.is_set():
+                    self._save()
+                    return
+                if time.monotonic() >= self._save_at:
+                    self._save()
+            self._publish(self._measure(chunk))
 
-def _named(state: PyTree, wanted: np.ndarray) -> Arrays:
-    return {name: array[wanted] for name, array in trees.named_arrays(state).items()}
+        if stage.store and self._checkpoint:
+            stage.store.drop_checkpoint(self._checkpoint)
+        if self._epoch == 0:  # A function has no epochs, so the bar counts its trials.
+            stage.bar.update(len(self._real))
+        for task in self._real:
+            task.finished, task.resumes = True, None
 
+    def _first_state(self, chunk: Chunk) -> tuple[PyTree, int]:
+        tasks: list[Task] = list(chunk.tasks.flat)
+        state = self._stage.trial.start(chunk, chunk.starting_weights())
+        if not tasks[0].resumes:
+            return state, 0
+        try:
+            saved = [task.resumes.state() for task in tasks if task.resumes]
+        except OSError as error:
+            if not was_deleted(error):
+                raise
+            return state, 0  # Another writer has moved on from that checkpoint, and deleted it.
+        arrays = {name: chunk.stack([one[name] for one in saved]) for name in trees.names(state)}
+        return self._hardware.place(trees.fill(state, arrays)), tasks[0].epoch
 
-def _publish(record: Record, tasks: Sequence[Task], stage: Stage) -> None:
-    if stage.store:
-        record = stage.store.add([task.identity for task in tasks], record)
-    for row, task in enumerate(tasks):
-        is_new = task.outcome.measured(record.epoch) is None
-        task.outcome.entries.append(Entry(record, row))
-        if stage.report and is_new:
+    def _on_host(self, tree: PyTree) -> Arrays:
+        """Copies of the arrays, with one row for each real fit."""
+        return {name: array[self._wanted] for name, array in trees.named_arrays(tree).items()}
+
+    def _save(self) -> None:
+        began, store = time.monotonic(), self._stage.store
+        arrays = self._on_host(self._state)
+        if store:
+            ids = [task.identity for task in self._real]
+            self._checkpoint, record = store.checkpoint(ids, self._epoch, arrays, self._checkpoint)
+        else:
+            record = Record(self._epoch, {}, functools.partial(dict, arrays), resumable=True)
+        for row, task in enumerate(self._real):
+            task.resumes = Entry(record, row)
+        self._saved_epoch = self._epoch
+        now = time.monotonic()
+        self._save_at = now + max(CHECKPOINT_SECONDS, (now - began) / _MOST_TIME_SAVING)
+
+    def _save_if_possible(self) -> None:
+        """A failure in scoring leaves the state whole, and so may one in a training step."""
+        used_up = any(leaf.is_deleted() for leaf in jax.tree.leaves(self._state))
+        if self._epoch > self._saved_epoch and not used_up:
+            with contextlib.suppress(MemoryError, jax.errors.JaxRuntimeError):
+                self._save()
+        self._stage.bar.update((self._saved_epoch - self._epoch) * len(self._real))
+
+    def _measure(self, chunk: Chunk) -> Record:
+        stage = self._stage
+        outputs = self._on_host(stage.trial.measure(chunk, self._state))
+        if not stage.keep or self._epoch < stage.stops[-1]:
+            return Record(self._epoch, outputs)
+        arrays = self._on_host(self._state)
+        if stage.keep == "weights":
+            arrays = {name: arrays[name] for name in trees.names(chunk.traits.template)}
+        return Record(self._epoch, outputs, functools.partial(dict, arrays), stage.keep == "state")
+
+    def _publish(self, record: Record) -> None:
+        stage = self._stage
+        if stage.store:
+            record = stage.store.add([task.identity for task in self._real], record)
+        unreported = _not_yet_measured(self._real, record.epoch) if stage.report else []
+        for row, task in enumerate(self._real):
+            task.outcome.entries.append(Entry(record, row))
+        for task in unreported:
+            assert stage.report
             with stage.reporting:
                 stage.report(task.position, record.epoch, task.outcome.outputs(record.epoch))
+
+
+def _not_yet_measured(tasks: Sequence[Task], epoch: int) -> list[Task]:
+    return [task for task in tasks if task.outcome.measured(epoch) is None]

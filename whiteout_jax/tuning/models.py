@@ -1,8 +1,8 @@
 """Builds a sweep's models again, as they were when they were scored."""
 
 import dataclasses
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import cast
 
 import jax
 import jax.numpy as jnp
@@ -15,7 +15,7 @@ from jax.typing import ArrayLike
 from whiteout_jax.data import storage
 from whiteout_jax.data.scaling import Scaler
 from whiteout_jax.train import objectives
-from whiteout_jax.train.batches import Rows
+from whiteout_jax.train.batches import Batch, Rows
 from whiteout_jax.train.loop import Member
 from whiteout_jax.train.modes import end_training
 from whiteout_jax.train.step import Learner, TrainState
@@ -30,7 +30,7 @@ class Standardized(nnx.Module):
 
     def __init__(self, scaler: Scaler, model: nnx.Module) -> None:
         self.centre, self.gain = scaler
-        self.model: Any = model
+        self.model = cast(Callable[[ArrayLike], Array], model)
 
     def __call__(self, x: ArrayLike) -> Array:
         if isinstance(x, jax.Array) or isinstance(self.centre, jax.Array):
@@ -62,16 +62,17 @@ class Models:
         )
         self._rows = rows
         self._root, self._versions = key, storage.versions("jax", "flax")
-        self._outcomes = {
-            place: dataclasses.replace(outcome, fit=dataclasses.replace(outcome.fit, earlier=None))
-            for place, outcome in outcomes.items()
-            if outcome.kept()
-        }
+        self._outcomes = {}
+        for place, outcome in outcomes.items():
+            if outcome.kept():
+                fit = dataclasses.replace(outcome.fit, earlier=None)  # Lets earlier states go.
+                self._outcomes[place] = dataclasses.replace(outcome, fit=fit)
         # A snapshot cannot follow every object, so one model of each structure is fingerprinted.
         examples = {id(outcome.template): outcome for outcome in self._outcomes.values()}
         self._as_scored = [(outcome, self._digest(outcome)) for outcome in examples.values()]
 
     def key(self, seed: tuple[int, ...]) -> Array:
+        """The key of the fits that have this seed."""
         return self._training.key(self._root, np.array(seed, np.uint32))  # type: ignore[arg-type]
 
     def untrained(self, fit: Fit, key: Array) -> Learner:
@@ -86,6 +87,7 @@ class Models:
         return self._outcomes[setting, replica]
 
     def model(self, setting: int, replica: int) -> nnx.Module:
+        """A kept model in evaluation mode, behind its fold's standardisation if there was one."""
         outcome = self.outcome(setting, replica)
         self._require_unchanged(outcome)
         fit, state = outcome.fit, trees.fill(outcome.template, outcome.state())
@@ -101,7 +103,7 @@ class Models:
         rows = fit.fold.load().validation
         assert rows
 
-        def loss(state: TrainState, batch: Any, key: Array) -> Array:
+        def loss(state: TrainState, batch: Batch, key: Array) -> Array:
             model = self.untrained(fit, key).model_at(state)
             return objective(objectives.evaluation_copy(model), batch, key)
 

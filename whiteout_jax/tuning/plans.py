@@ -1,20 +1,37 @@
 """Finds out, by tracing, what each structure of setting needs, and names its program."""
 
 import dataclasses
-import functools
-from collections.abc import Callable
-from typing import Any
+import threading
+import weakref
+from collections.abc import Callable, Hashable
+from typing import NamedTuple
 
 import jax
 import numpy as np
 from jax import Array
+from jax.stages import Traced
+from jax.typing import ArrayLike
 
+from whiteout_jax.aliases import PyTree, Setting
+from whiteout_jax.train.checks import TargetCheck
+from whiteout_jax.train.loop import Member
 from whiteout_jax.train.programs import Program
-from whiteout_jax.train.traces import Outline, program_digest
-from whiteout_jax.tuning import chunks, structures
+from whiteout_jax.train.traces import Fingerprint, Jaxpr, Outline, program_digest
+from whiteout_jax.tuning import reuse, structures
+from whiteout_jax.tuning.chunks import Shape
 from whiteout_jax.tuning.fits import Fit, Parts
 from whiteout_jax.tuning.structures import Split, Structure
-from whiteout_jax.tuning.trial import Sketch, Trial, with_member
+from whiteout_jax.tuning.trial import Traits, Trial, shapes_of, with_member
+
+
+class Example(NamedTuple):
+    """The arguments with which one fit is traced."""
+
+    numbers: list[np.ndarray]
+    root: Array
+    seed: np.ndarray
+    data: Parts
+    shared: PyTree
 
 
 @dataclasses.dataclass(eq=False)
@@ -22,93 +39,127 @@ class Plan:
     """How the fits of one structure are run.
 
     Attributes:
-        example: The first of them.
+        structure: What their settings have in common.
+        traits: What tracing one of them showed.
+        targets: Checks data against its outputs.
+        outline: Of its forward pass.
+        computation: Is equal for two plans that compute the same.
+        has_changed: Traces it again, and says whether it now computes something else.
+        shared_cache: For the programs that its trace vouches for. Equal plans have the same one.
         varies: Which of their numbers have differed. The others are not mapped over.
-        capacity: How many of them go into a chunk.
-        shapes: The chunks that were compiled, by the shapes of their data.
+        own_cache: For its other programs.
+        programs: Those that its chunks have asked for.
+        compiled: For each kind of chunk, the bytes that each compiled shape needs.
     """
 
-    trial: Trial
     structure: Structure
-    example: tuple[Any, ...]
-    sketch: Sketch
+    traits: Traits
+    targets: TargetCheck | None
     outline: Outline
+    computation: Hashable
+    has_changed: Callable[[], bool]
+    shared_cache: reuse.Cache
     varies: tuple[bool, ...]
-    capacity: int = 0
-    shapes: dict[Any, list[chunks.Shape]] = dataclasses.field(default_factory=dict)
-    _programs: dict[Any, Program] = dataclasses.field(default_factory=dict)
-
-    @functools.cached_property
-    def digest(self) -> str:
-        """Names the program, whatever the setting's numbers."""
-        summary = with_member(self.trial, self.trial.summary, self.structure)
-        return program_digest(summary, *self.example)
-
-    def program(
-        self,
-        function: Callable[..., Any],
-        shape: chunks.Shape,
-        donate: bool,
-        hardware: chunks.Hardware,
-    ) -> Program:
-        """`function(member, state, *args)` for a whole chunk."""
-        key = (function.__qualname__, self.varies, shape, donate, hardware)
-        if key in self._programs:
-            return self._programs[key]
-        lifted = chunks.lift(
-            with_member(self.trial, function, self.structure), self.varies, shape, hardware.devices
-        )
-        if self.trial.pure:
-            lifted = _first(self.trial, self.structure, *key[:3], hardware.devices)(lifted)
-        program = Program(
-            lifted, donate_first=donate, one_core=hardware.threads > 1, inspect=hardware.admit
-        )
-        return self._programs.setdefault(key, program)
+    own_cache: reuse.Cache = dataclasses.field(default_factory=reuse.Cache)
+    programs: dict[Hashable, Program[PyTree]] = dataclasses.field(default_factory=dict)
+    compiled: dict[Hashable, dict[Shape, int]] = dataclasses.field(default_factory=dict)
 
 
-@functools.lru_cache(256)
-def _first(*equal: Any) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
-    """Swaps a function of a pure trial for the first that was made from equal parts.
+@dataclasses.dataclass
+class Plans:
+    """The plans of a call. A prepared sweep hands them on to its later calls.
 
-    JAX caches traces by a function's identity, so that one is not traced again.
+    Attributes:
+        by_structure: The plans.
+        untraceable: The positions of the leaves that a structure's code needs as Python numbers.
     """
-    seen: dict[None, Callable[..., Any]] = {}
-    return lambda function: seen.setdefault(None, function)
+
+    by_structure: dict[Structure, Plan] = dataclasses.field(default_factory=dict)
+    untraceable: dict[Structure, set[int]] = dataclasses.field(default_factory=dict)
 
 
 class Planner:
-    """Gives each setting its plan."""
+    """Gives each setting its plan.
 
-    def __init__(self, trial: Trial, key: Array, load: Callable[[Fit], Parts]) -> None:
-        self._trial, self._key, self._load = trial, key, load
-        self.plans: dict[Structure, Plan] = {}
-        self._fixed: dict[Structure, set[int]] = {}
+    Args:
+        trial: The work of one fit.
+        key: The runner's key.
+        load: Gives a fit's rows.
+        prepared: Plans of the same code that were made earlier, for data with the same columns.
 
-    def plan(self, fit: Fit) -> tuple[Plan, Split]:
-        split = structures.split(fit.setting)
-        if split.structure not in self._fixed:
-            self._fixed[split.structure] = self._untraceable(fit)
-        if fixed := self._fixed[split.structure]:
+    Attributes:
+        plans: Those, and the ones that it has made.
+        first_fits: For each plan that it has handed out, the first fit that got it.
+    """
+
+    def __init__(
+        self, trial: Trial, key: Array, load: Callable[[Fit], Parts], prepared: Plans | None = None
+    ) -> None:
+        self.trial, self._key, self._load = trial, key, load
+        prepared = prepared or Plans()
+        self.plans = Plans(dict(prepared.by_structure), dict(prepared.untraceable))
+        self.first_fits: dict[Plan, Fit] = {}
+        self._unchecked = list(prepared.by_structure.values())
+        self._wholly_traceable: dict[Structure, Plan] = {}
+        self._digests: dict[Plan, str] = {}
+        self._lock = threading.Lock()
+
+    def plan(self, setting: Setting, example: Fit) -> tuple[Plan, list[ArrayLike]]:
+        """The setting's plan and its numbers. `example` has a seed and a fold to trace with."""
+        split = structures.split(setting)
+        if split.structure in self._wholly_traceable:  # Nearly every setting of a large grid.
+            return self._wholly_traceable[split.structure], split.numbers
+        fit = dataclasses.replace(example, setting=setting)
+        fixed = self.plans.untraceable.get(split.structure)
+        if fixed is None:
+            fixed = self.plans.untraceable[split.structure] = self._untraceable(fit)
+        if fixed:
             split = structures.split(fit.setting, fixed)
-        return self._plan(fit, split), split
+        plan = self._plan(fit, split)
+        if not fixed:
+            self._wholly_traceable[split.structure] = plan
+        self.first_fits.setdefault(plan, fit)
+        return plan, split.numbers
+
+    def require_unchanged(self) -> None:
+        """Call it before running the user's code, so that old and new traces are never mixed."""
+        with self._lock:
+            if any(plan.has_changed() for plan in self._unchecked):
+                raise ValueError(
+                    "The model, optimizer, loss or metrics, or one of JAX's settings, has changed "
+                    "since `prepare_sweep`, and this call would mix the old code with the new. "
+                    "Call `prepare_sweep` again."
+                )
+            self._unchecked = []
+
+    def digest(self, plan: Plan) -> str:
+        """Names the program in a folder, whatever the setting's numbers."""
+        if plan in self._digests:
+            return self._digests[plan]
+        fit = self.first_fits[plan]
+        fixed = self.plans.untraceable[structures.split(fit.setting).structure]
+        example = self._example(fit, structures.split(fit.setting, fixed))
+        is_vouched_for = self.trial.pure or plan.traits.traced_lengths
+        known = (plan.shared_cache if is_vouched_for else plan.own_cache).digests
+        name = (shapes_of(example), repr(jax.config.values))
+        if name not in known:
+            self.require_unchanged()
+            summary = with_member(self.trial, self.trial.summary, plan.structure)
+            known[name] = program_digest(summary, *example)
+        return self._digests.setdefault(plan, known[name])
+
+    def _example(self, fit: Fit, split: Split) -> Example:
+        numbers = [np.asarray(number) for number in split.numbers]
+        data = self.trial.sample(self._load(fit))
+        return Example(numbers, self._key, np.array(fit.seed, np.uint32), data, self.trial.shared)
 
     def _plan(self, fit: Fit, split: Split) -> Plan:
-        if split.structure in self.plans:
-            return self.plans[split.structure]
-        trial = self._trial
-        sketch = with_member(trial, trial.sketch, split.structure)
-        if trial.pure:
-            sketch = _first(trial, split.structure, "sketch")(sketch)
-        numbers = [np.asarray(number) for number in split.numbers]
-        data = trial.sample(self._load(fit))
-        example = (numbers, self._key, np.array(fit.seed, np.uint32), data, trial.shared)
-        traced = jax.jit(sketch).trace(*example)
-        # A pure trial maps every number, so that one program serves all of its calls.
-        varies = (trial.pure,) * len(numbers)
-        plan = Plan(
-            trial, split.structure, example, traced.out_info[0], Outline.of(traced.jaxpr), varies
-        )
-        return self.plans.setdefault(split.structure, plan)
+        plan = self.plans.by_structure.get(split.structure)
+        if plan is None:
+            self.require_unchanged()
+            plan = _make_plan(self.trial, split.structure, self._example(fit, split))
+            self.plans.by_structure[split.structure] = plan
+        return plan
 
     def _untraceable(self, fit: Fit) -> set[int]:
         """The leaves that the user's code must see as Python numbers, as `nnx.Dropout` its rate.
@@ -125,10 +176,73 @@ class Planner:
 
         if traces(set()):
             return set()
-        leaves = enumerate(jax.tree.leaves(fit.setting))
-        fixed = {i for i, leaf in leaves if structures.is_number(leaf) and np.ndim(leaf) == 0}
+        fixed = set()
+        for position, leaf in enumerate(jax.tree.leaves(fit.setting)):
+            if structures.is_number(leaf) and np.ndim(leaf) == 0:
+                fixed.add(position)
         self._plan(fit, structures.split(fit.setting, fixed))  # Raises if that is not the cause.
         for position in sorted(fixed):
             if traces(fixed - {position}):
                 fixed.remove(position)
         return fixed
+
+
+def _make_plan(trial: Trial, structure: Structure, example: Example) -> Plan:
+    traced, targets = _trace(trial, structure, example)
+    computation = _computation(trial, structure, traced)
+
+    def has_changed() -> bool:
+        again, _ = _trace(trial, structure, example)
+        return computation != _computation(trial, structure, again)
+
+    return Plan(
+        structure,
+        traced.out_info[0],
+        targets,
+        _forward_outline(traced),
+        computation,
+        has_changed,
+        reuse.cache_of(computation),
+        # A pure trial maps every number, so that one program serves all of its calls.
+        varies=(trial.pure,) * len(example.numbers),
+    )
+
+
+def _trace(
+    trial: Trial, structure: Structure, example: Example
+) -> tuple[Traced, TargetCheck | None]:
+    """The trace of `trial.inspect`, whose outputs are the traits, the output and the remainder."""
+    targets = None
+
+    def inspect(member: Member, shared: PyTree) -> PyTree:
+        nonlocal targets
+        traits, output, remainder, targets = trial.inspect(member, shared)
+        # Under `jit`, the whole remainder is a single equation at the end of the trace.
+        return traits, output, jax.jit(remainder)() if remainder else None
+
+    function = with_member(trial, inspect, structure)
+    proxy = reuse.cache_of((trial, structure)).proxy("inspect") if trial.pure else reuse.Proxy()
+    with reuse.standing_for(function):
+        traced = jax.jit(proxy).trace(*example)
+    return traced, targets
+
+
+def _computation(trial: Trial, structure: Structure, traced: Traced) -> Hashable:
+    """Equal for two plans that compute the same."""
+    if trial.pure:
+        return trial, structure
+    # The fingerprint knows the arrays only by position, and the trees give their names.
+    return Fingerprint(traced.jaxpr), traced.in_tree, traced.out_tree
+
+
+# A pure trial gets the same trace for each runner, and need not read it again.
+_outlines: weakref.WeakKeyDictionary[Jaxpr, Outline] = weakref.WeakKeyDictionary()
+
+
+def _forward_outline(traced: Traced) -> Outline:
+    if traced.jaxpr not in _outlines:
+        forward = getattr(traced.jaxpr, "jaxpr", traced.jaxpr)
+        if traced.out_info[2] is not None:
+            forward = forward.replace(eqns=forward.eqns[:-1])
+        _outlines[traced.jaxpr] = Outline.of(forward)
+    return _outlines[traced.jaxpr]

@@ -13,7 +13,7 @@ import xarray as xr
 
 from whiteout_jax.data.storage import Arrays
 from whiteout_jax.tuning.fits import Entry, Record
-from whiteout_jax.tuning.grids import Coords, Dims, Label, rows_of
+from whiteout_jax.tuning.grid_labels import Coords, Dims, Label, rows_of
 
 
 @dataclasses.dataclass(frozen=True)
@@ -83,11 +83,16 @@ class Scores:
             outputs = {name: array[table[:, 2]] for name, array in record.outputs.items()}
             self.record(record.epoch, table[:, :2], outputs)
 
+    def add_output(self, name: str, shape: tuple[int, ...] = (), dtype: type = float) -> None:
+        """Adds an output that no fit has given yet."""
+        self._array(name, shape, np.dtype(dtype))
+
     def _array(self, name: str, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
         if name not in self.arrays:
             blank = np.nan if np.issubdtype(dtype, np.inexact) else 0
             self.arrays[name] = np.full(self.done.shape + shape, blank, dtype)
-        if (known := self.arrays[name].shape[3:]) != shape:
+        known = self.arrays[name].shape[3:]
+        if known != shape:
             raise ValueError(
                 f"The output {name!r} has shape {known} for one setting and {shape} for another."
             )

@@ -9,6 +9,8 @@ import numpy as np
 from whiteout_jax.tuning.grid_run import GridRun
 from whiteout_jax.tuning.scores import Scores
 
+_NARROWEST_CHUNK = 8
+
 
 @dataclasses.dataclass(frozen=True)
 class Criterion:
@@ -27,6 +29,8 @@ class Criterion:
 
 
 class Search(Protocol):
+    """Decides which settings are trained, and how far."""
+
     def stops(self, epochs: int) -> list[int]:
         """The epochs, before the last, at which fits must be measured."""
 
@@ -40,6 +44,17 @@ class Halving:
 
     Survivors carry on from their states, and are repacked into full chunks. The first round takes
     `epochs / factor ** (rounds - 1)` epochs, and settings must already differ by then.
+
+    Attributes:
+        factor: By how much each round cuts the settings and lengthens the training.
+        rounds: How many rounds there are. The last ends at the sweep's `epochs`.
+
+    Examples:
+        Pass it to `sweep` as `search=`. In a sweep of 160 epochs, it drops settings after these:
+
+        >>> import whiteout_jax as wj
+        >>> wj.Halving(factor=4, rounds=3).stops(160)
+        [10, 40]
     """
 
     factor: float = 4.0
@@ -50,11 +65,14 @@ class Halving:
             raise ValueError("Halving needs factor > 1 and rounds >= 2.")
 
     def stops(self, epochs: int) -> list[int]:
+        """The epochs after which settings are dropped, in a sweep of `epochs` epochs."""
         return [math.ceil(epochs / self.factor**k) for k in range(self.rounds - 1, 0, -1)]
 
     def run(self, fits: GridRun, positions: np.ndarray, criterion: Criterion, keep: bool) -> None:
         epochs, alive = fits.scores.layout.stops[-1], positions.ravel()
-        widest = max(math.ceil(len(alive) / self.factor ** (self.rounds - 1)), 8)
+        # Chunks as narrow as the last round's let all the rounds share one program.
+        finalists = math.ceil(len(alive) / self.factor ** (self.rounds - 1))
+        widest = max(finalists, _NARROWEST_CHUNK)
         for stop in sorted(set(self.stops(epochs)) - {epochs}):
             fits.run(alive, until=stop, keep=True, widest=widest)
             ranked = criterion.ranking(fits.scores, alive, stop)
@@ -67,6 +85,21 @@ class Alternating:
     """The paper's search (Section II-B): tune one axis of the grid with the others held, in turn.
 
     It starts from the middle of each axis, and ends when a whole cycle changes nothing.
+
+    Attributes:
+        cycles: The most times that it goes through the axes.
+
+    Examples:
+        >>> import optax, whiteout_jax as wj
+        >>> x = np.random.default_rng(0).normal(size=(32, 4))
+        >>> y = (x[:, 0] > 0).astype(int)
+        >>> result = wj.sweep(
+        ...     lambda noise, rngs: wj.MLP((4, 2), noise=noise, rngs=rngs),
+        ...     wj.grid(wj.Whiteout, sigma2=[0.1, 100.0]), x, y,
+        ...     optimizer=optax.sgd(0.5), epochs=50, key=0, search=wj.Alternating(),
+        ... )
+        >>> result.best.sigma2
+        0.1
     """
 
     cycles: int = 5
@@ -81,7 +114,8 @@ class Alternating:
             for axis in range(positions.ndim):
                 line = np.moveaxis(positions, axis, -1)[tuple(np.delete(point, axis))]
                 fits.run(line, keep=keep)
-                for best in criterion.ranking(fits.scores, line)[:1]:
-                    point[axis] = line.tolist().index(best)
+                ranked = criterion.ranking(fits.scores, line)
+                if len(ranked):  # Otherwise the whole line diverged.
+                    point[axis] = line.tolist().index(ranked[0])
             if point == before:
                 return

@@ -3,11 +3,13 @@
 Each writer appends to a tar file of its own, and reads those of the others, so nothing is locked.
 A member of the file is one checksummed safetensors file. A kill or a full disk can cut short only
 the last member, and a reader passes over that. Checkpoints, which a later one makes worthless,
-are files of their own.
+are files of their own, written once and then only read or deleted.
 """
 
 import collections
+import contextlib
 import dataclasses
+import errno
 import functools
 import io
 import os
@@ -16,9 +18,8 @@ import threading
 import time
 import uuid
 import warnings
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -42,7 +43,7 @@ class _Location:
     def __call__(self) -> Arrays:
         return storage.under(self.prefix, _read(self))
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[Callable[..., object], tuple[object, ...]]:
         # A pickled result carries its models along, as the folder may not last.
         return functools.partial, (dict, self())
 
@@ -86,40 +87,52 @@ class Store:
     def refresh(self) -> None:
         """Reads what other writers have added."""
         for path in sorted(set(self.directory.glob("sweep-*.tar")) - {self._path}):
-            state = None
-            for number, (kind, location) in enumerate(_members(path)):
-                if kind == "state":  # It belongs to the next member, and is read on demand.
-                    state = location
-                    continue
-                if number >= self._members_read[path]:
-                    self._members_read[path] = number + 1
-                    self._load(kind, location, state)
-                state = None
+            self._read_new_members(path)
         for path in set(self.directory.glob("checkpoint-*.safetensors")) - set(self._checkpoints):
-            self._load("checkpoint", _Location(path), _Location(path, prefix="state/"))
+            try:
+                self._load("checkpoint", _Location(path)(), _Location(path, prefix="state/"))
+            except OSError as error:
+                if not was_deleted(error):  # If it was, its writer has just replaced it.
+                    raise
+            except storage.Damaged:
+                _warn_of_damage(path)
 
-    def _load(self, kind: str, location: _Location, state: _Location | None) -> None:
-        try:
-            arrays = location()
-        except FileNotFoundError:  # A checkpoint that its writer has just replaced.
-            return
-        except ValueError:
-            if kind not in ("fits", "checkpoint"):
-                raise
-            message = f"Part of {location.path} is damaged, so its fits count as not done."
-            warnings.warn(message, RuntimeWarning, stacklevel=1)
-            return
-        if kind == "format" and (version := int(arrays["format"])) > FORMAT:
+    def _read_new_members(self, path: Path) -> None:
+        members = _members(path)
+        for number in range(self._members_read[path], len(members)):
+            kind, location = members[number]
+            if kind == "state":  # It belongs to the next member, and is read on demand.
+                continue
+            try:
+                arrays = location()
+            except storage.Damaged:
+                # A network file system can show a file's new length before its new contents.
+                is_last = number == len(members) - 1
+                if kind == "fits":
+                    _warn_of_damage(path)
+                if is_last:
+                    return
+                if kind != "fits":
+                    raise
+            else:
+                kind_before, before = members[number - 1]
+                has_state = number > 0 and kind_before == "state"
+                self._load(kind, arrays, before if has_state else None)
+            self._members_read[path] = number + 1
+
+    def _load(self, kind: str, arrays: Arrays, state: _Location | None) -> None:
+        if kind == "format" and arrays["format"] > FORMAT:
             raise ValueError(
-                f"{self.directory} has sweep format {version}, and this release reads up to "
-                f"{FORMAT}. Upgrade whiteout_jax."
+                f"{self.directory} has sweep format {arrays['format']}, and this release reads up "
+                f"to {FORMAT}. Upgrade whiteout_jax."
             )
         if kind not in ("fits", "checkpoint"):
             self.notes[kind].append(arrays)
             return
         ids, epoch = unpack_ids(arrays["ids"]), int(arrays["epoch"])
         if kind == "checkpoint":
-            self._checkpoints[location.path] = (epoch, ids)
+            assert state
+            self._checkpoints[state.path] = (epoch, ids)
         outputs = storage.under("outputs/", arrays)
         self._index(ids, Record(epoch, outputs, state, bool(arrays["resumable"])))
 
@@ -128,6 +141,7 @@ class Store:
             self.entries[fit].append(Entry(record, row))
 
     def add_note(self, kind: str, arrays: Arrays) -> None:
+        """Stores arrays that are no fit's results."""
         with self._lock:
             self._append(kind, arrays)
             self.notes[kind].append(arrays)
@@ -136,7 +150,7 @@ class Store:
         """Stores a record, and returns one that reads its state from the folder."""
         outputs = {f"outputs/{name}": array for name, array in record.outputs.items()}
         with self._lock:
-            state = record.load_state and self._append("state", record.load_state())
+            state = self._append("state", record.load_state()) if record.load_state else None
             self._append("fits", {**_header(ids, record.epoch, record.resumable), **outputs})
             stored = dataclasses.replace(record, load_state=state)
             self._index(ids, stored)
@@ -156,8 +170,8 @@ class Store:
 
     def checkpoint(
         self, ids: Sequence[bytes], epoch: int, state: Arrays, replaces: Path | None
-    ) -> Path:
-        """Stores the states of running fits, and returns the file."""
+    ) -> tuple[Path, Record]:
+        """Stores the states of running fits. Returns the new file, and a record that reads it."""
         path = self.directory / f"checkpoint-{uuid.uuid4().hex}.safetensors"
         named = {f"state/{name}": array for name, array in state.items()}
         storage.write(path, storage.pack({**named, **_header(ids, epoch, True)}))
@@ -165,10 +179,12 @@ class Store:
             self._checkpoints[path] = (epoch, list(ids))
         if replaces:
             self.drop_checkpoint(replaces)
-        return path
+        return path, Record(epoch, {}, _Location(path, prefix="state/"), resumable=True)
 
     def drop_checkpoint(self, path: Path) -> None:
-        path.unlink(missing_ok=True)
+        # Another writer may have deleted it first, or it may be another user's.
+        with contextlib.suppress(FileNotFoundError, PermissionError):
+            path.unlink()
         with self._lock:
             del self._checkpoints[path]
 
@@ -177,6 +193,16 @@ class Store:
         for path, (reached, ids) in list(self._checkpoints.items()):
             if reached <= epoch and all(fit in finished for fit in ids):
                 self.drop_checkpoint(path)
+
+
+def was_deleted(error: OSError) -> bool:
+    """Whether a read failed because the file is gone. NFS has an error of its own for that."""
+    return error.errno in (errno.ENOENT, errno.ESTALE)
+
+
+def _warn_of_damage(path: Path) -> None:
+    message = f"Part of {path} is damaged, so its fits count as not done."
+    warnings.warn(message, RuntimeWarning, stacklevel=1)
 
 
 def _header(ids: Sequence[bytes], epoch: int, resumable: bool) -> Arrays:
@@ -195,14 +221,14 @@ def _add_member(file: io.BufferedWriter, kind: str, arrays: Arrays) -> tuple[int
     return offset, len(data)
 
 
-def _members(path: Path) -> Iterator[tuple[str, _Location]]:
+def _members(path: Path) -> list[tuple[str, _Location]]:
     """The kind and location of each whole member."""
-    length = path.stat().st_size
-    try:
-        with tarfile.open(path, "r:") as archive:
-            for member in archive:
-                if member.offset_data + member.size <= length:
-                    kind = member.name.split(".")[1]
-                    yield kind, _Location(path, member.offset_data, member.size)
-    except tarfile.ReadError:  # The writer was stopped within a member, or is still at it.
-        return
+    members = []
+    # A read error means that the writer was stopped within a member, or is still at it.
+    with path.open("rb") as file, contextlib.suppress(tarfile.ReadError):
+        length = os.fstat(file.fileno()).st_size  # NFS updates the length when a file is opened.
+        for member in tarfile.TarFile(fileobj=file):
+            if member.offset_data + member.size <= length:
+                kind = member.name.split(".")[1]
+                members.append((kind, _Location(path, member.offset_data, member.size)))
+    return members

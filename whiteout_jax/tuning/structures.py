@@ -2,12 +2,14 @@
 
 import re
 from collections.abc import Collection, Hashable, Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import numpy as np
 from jax.tree_util import PyTreeDef
 from jax.typing import ArrayLike
+
+from whiteout_jax.aliases import Setting
 
 
 def is_number(leaf: object) -> bool:
@@ -17,6 +19,9 @@ def is_number(leaf: object) -> bool:
 class _Number(NamedTuple):
     shape: tuple[int, ...]
     kind: str
+
+
+_FLOAT = _Number((), "f")
 
 
 class _Fixed(NamedTuple):
@@ -30,7 +35,8 @@ class Structure(NamedTuple):
     tree: PyTreeDef
     leaves: tuple[_Number | _Fixed, ...]
 
-    def assemble(self, numbers: Iterable[ArrayLike]) -> Any:
+    def assemble(self, numbers: Iterable[ArrayLike]) -> Setting:
+        """The setting that has these numbers."""
         source = iter(numbers)
         leaves = [next(source) if isinstance(leaf, _Number) else leaf.value for leaf in self.leaves]
         return self.tree.unflatten(leaves)
@@ -46,24 +52,35 @@ class Split(NamedTuple):
     numbers: list[ArrayLike]
 
 
-def split(setting: Any, fixed: Collection[int] = ()) -> Split:
+def split(setting: Setting, fixed: Collection[int] = ()) -> Split:
     """`fixed` has the positions of leaves that are to be structure although they are numbers."""
     values, tree = jax.tree.flatten(setting)
     leaves: list[_Number | _Fixed] = []
-    numbers = []
+    numbers: list[ArrayLike] = []
     for position, value in enumerate(values):
         if position in fixed:
             leaves.append(_Fixed(float, np.asarray(value).item()))
+        elif isinstance(value, float):
+            leaves.append(_FLOAT)
+            numbers.append(value)
         elif is_number(value):
-            kind = "f" if isinstance(value, float) else value.dtype.kind
-            leaves.append(_Number(getattr(value, "shape", ()), kind))
+            leaves.append(_Number(value.shape, value.dtype.kind))
             numbers.append(value)
         else:
             leaves.append(_Fixed(type(value), value))
     return Split(Structure(tree, tuple(leaves)), numbers)
 
 
-def differ(column: Sequence[ArrayLike]) -> bool:
-    """Whether some settings have different values of one number."""
-    first = column[0]
-    return any(value is not first and not np.array_equal(value, first) for value in column)
+def which_vary(numbers: Sequence[Sequence[ArrayLike]], known: Sequence[bool]) -> tuple[bool, ...]:
+    """For each number of some settings, whether it is `known` to vary or differs between them."""
+    varies = list(known)
+    for index, first in enumerate(numbers[0]):
+        if not varies[index]:
+            varies[index] = not all(_equal(own[index], first) for own in numbers)
+    return tuple(varies)
+
+
+def _equal(one: ArrayLike, other: ArrayLike) -> bool:
+    if type(one) is float and type(other) is float:  # NumPy would take fifty times as long.
+        return one is other or one == other
+    return one is other or np.array_equal(one, other)

@@ -1,25 +1,26 @@
 """Pytrees as arrays by name, which is how a sweep's folder keeps them."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.tree_util import KeyPath
 
+from whiteout_jax.aliases import PyTree
 from whiteout_jax.data.storage import Arrays
 from whiteout_jax.train.traces import without_key_type
 
 
-def take(tree: Any, index: np.ndarray | slice | int) -> Any:
+def take(tree: PyTree, index: np.ndarray | slice | int) -> PyTree:
+    """The same rows of every array."""
     return jax.tree.map(lambda array: array[index], tree)
 
 
 def leaf_name(path: KeyPath) -> str:
+    """Such as "layers.0.kernel". An array that is the whole tree is named "value"."""
     return jax.tree_util.keystr(path, simple=True, separator=".") or "value"
 
 
-def named_arrays(tree: Any) -> Arrays:
+def named_arrays(tree: PyTree) -> Arrays:
     """Host arrays by path, in dtypes that NumPy and safetensors know."""
     arrays = {}
     for path, leaf in jax.tree.leaves_with_path(tree):
@@ -28,7 +29,7 @@ def named_arrays(tree: Any) -> Arrays:
     return arrays
 
 
-def fill(template: Any, arrays: Arrays) -> Any:
+def fill(template: PyTree, arrays: Arrays) -> PyTree:
     """Undoes `named_arrays`."""
 
     def restore(path: KeyPath, like: jax.ShapeDtypeStruct) -> np.ndarray | jax.Array:
@@ -40,5 +41,5 @@ def fill(template: Any, arrays: Arrays) -> Any:
     return jax.tree.map_with_path(restore, template)
 
 
-def names(tree: Any) -> list[str]:
+def names(tree: PyTree) -> list[str]:
     return [leaf_name(path) for path, _ in jax.tree.leaves_with_path(tree)]

@@ -1,13 +1,16 @@
-"""Runs tasks on threads that see the caller's JAX settings, and stop when the caller does."""
+"""Threads that see the caller's JAX settings, and stop when the caller does."""
 
 import concurrent.futures
 import contextlib
 import contextvars
 import functools
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future
 
 import jax
+
+Submit = Callable[[Callable[[], object]], Future]
 
 
 def _jax_settings() -> list[Callable[[], contextlib.AbstractContextManager]]:
@@ -17,26 +20,36 @@ def _jax_settings() -> list[Callable[[], contextlib.AbstractContextManager]]:
     return [no_jit, *(functools.partial(option, option.value) for option in options)]
 
 
-def run_all(tasks: Sequence[Callable[[], None]], threads: int, stopping: threading.Event) -> None:
-    """After Ctrl-C or an error, `stopping` is set, and the running tasks are waited for."""
+@contextlib.contextmanager
+def pool(threads: int, stopping: threading.Event) -> Iterator[Submit]:
+    """Gives a function that starts a task on one of the threads.
+
+    On leaving, as after Ctrl-C or an error, `stopping` is set, the tasks that have not started are
+    dropped, and the running ones are waited for.
+    """
     stopping.clear()
     settings, context = _jax_settings(), contextvars.copy_context()
 
-    def work(task: Callable[[], None]) -> None:
+    def work(task: Callable[[], object]) -> object:
         with contextlib.ExitStack() as stack:
             for setting in settings:
                 stack.enter_context(setting())
             stack.enter_context(jax.set_mesh(None))  # A chunk has a mesh of its own.
-            context.copy().run(task)
+            return context.copy().run(task)
 
-    with concurrent.futures.ThreadPoolExecutor(threads) as pool:
-        try:
-            pending = {pool.submit(work, task) for task in tasks}
-            while pending:
-                # A signal may be delivered to a worker, and then does not end the wait.
-                done, pending = concurrent.futures.wait(pending, 0.2, "FIRST_EXCEPTION")
-                for future in done:
-                    future.result()
-        finally:
-            stopping.set()
-            pool.shutdown(cancel_futures=True)
+    executor = concurrent.futures.ThreadPoolExecutor(threads)
+    try:
+        yield lambda task: executor.submit(work, task)
+    finally:
+        stopping.set()
+        executor.shutdown(cancel_futures=True)
+
+
+def wait(futures: Iterable[Future]) -> None:
+    """Waits for them all, or raises the first error."""
+    pending = set(futures)
+    while pending:
+        # A signal may be delivered to a worker, and then does not end the wait.
+        done, pending = concurrent.futures.wait(pending, 0.2, "FIRST_EXCEPTION")
+        for future in done:
+            future.result()
