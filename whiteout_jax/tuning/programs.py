@@ -73,6 +73,7 @@ def chunk_program(
             cache.proxy(name),
             donate_first=donate,
             one_core=hardware.one_core,
+            many_fits=True,
             inspect=functools.partial(_admit, hardware.chunk_memory),
         )
         plan.programs.setdefault(key, program)  # Another thread may have come first.
