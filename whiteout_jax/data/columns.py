@@ -8,24 +8,21 @@ from collections.abc import Collection, Iterable
 import numpy as np
 
 from whiteout_jax.data import limits
-from whiteout_jax.data.cells import Cells, Table
+from whiteout_jax.data.cells import Cells, Table, are_whole
 from whiteout_jax.data.faults import Fault, TableError, listed, refusal, remedy
 from whiteout_jax.data.features import Column, Features, read_answers
-from whiteout_jax.data.values import GAPS, TICKS, YES, as_amount, spelling
+from whiteout_jax.data.identifiers import (
+    FEW,
+    is_identifier,
+    is_numeric_identifier,
+    mostly_distinct,
+    named_as_identifier,
+)
+from whiteout_jax.data.values import GAPS, TICKS, YES, as_amount, other_mark, spelling
 
-SUBJECT = re.compile(
-    r"(subj|subject|patient|participant|person|donor|speaker|sample)"
-    r"[\W_]*(id|no|nr|nbr|num|number|idx|index|code|name)?\.?",
-    re.IGNORECASE,
-)
-_IDENTIFIER = re.compile(
-    r"(?i:(.*[\W_])?(id|uuid|identifier)|id[\W_].*|index|name|row|unnamed: 0)|.*[a-z](ID|Id)"
-)
-_TIME = re.compile(r"(.*[\W_])?(age|year|month|week|day|hour|time)s?([\W_].*)?", re.IGNORECASE)
 _CODE = re.compile(r"[A-Z].*\d.*|\d+[A-Za-z]|.*\d[-_/]\d.*")  # B12, 309a or 309_1.
 _FORMULA_ERROR = re.compile(r"#(DIV/0!|VALUE!|REF!|NAME\?|NUM!|NULL!|SPILL!|CALC!)")
-FEW = 10  # Below this many distinct values, a column is never taken to identify its rows.
-_MOST_LONE_CATEGORIES = 20
+_MANY_CATEGORIES = 20  # Past this many, a label that occurs once is not made a category.
 
 
 @dataclasses.dataclass
@@ -34,9 +31,11 @@ class Typed:
 
     Attributes:
         columns: Those to learn from.
-        values: For each of them, what `Column.read` gives.
+        values: Columns x rows: for each of them, what `Column.read` gives.
         identifiers: The positions of those that were left out as identifiers or free text.
         faulty: The positions of those that could not be read.
+        notes: What was left out, in words.
+        faults: What stops the table from being used.
     """
 
     columns: dict[str, Column] = dataclasses.field(default_factory=dict)
@@ -47,65 +46,79 @@ class Typed:
     faults: list[Fault] = dataclasses.field(default_factory=list)
 
 
-def named_as_identifier(name: str) -> bool:
-    return bool(SUBJECT.fullmatch(name) or _IDENTIFIER.fullmatch(name))
-
-
 def type_columns(
     table: Table, positions: Iterable[int], keep: Collection[int], categorical: Collection[int]
 ) -> Typed:
     """Types the columns at `positions`, and leaves out those that nothing can be learnt from."""
-    typed, empty = Typed(), []
-    values = table.numbers  # The rows of the columns that are not plain are free to be filled.
-    low, high = np.fmin.reduce(values, 1).tolist(), np.fmax.reduce(values, 1).tolist()
-    gaps = np.isnan(values).sum(1).tolist()
-    whole = (np.floor(values) < values).sum(1) == 0
-    chosen = []
-    for at in positions:
-        name, as_written = table.names[at], at in categorical or table.is_categorical(at)
+    values = table.numbers  # The columns that are not plain have free places here.
+    lows, highs = np.fmin.reduce(values, 1).tolist(), np.fmax.reduce(values, 1).tolist()
+    gap_counts = np.isnan(values).sum(1).tolist()
+    whole = are_whole(values)
+    typed = Typed()
+    used, empty = [], []
+    for position in positions:
+        name = table.names[position]
+        as_written = position in categorical or table.is_categorical(position)
+        low, high, gaps = lows[position], highs[position], gap_counts[position]
+        padded = table.padded[position]
+        # Among gaps, ones may be ticks. With no number at all, NA may be a label.
+        may_be_labels = as_written or padded or (gaps and not low < high)
         try:
-            # Among gaps, ones may be ticks. With no number at all, NA may be a label.
-            is_clear = low[at] < high[at] or not gaps[at]
-            if table.plain[at] and is_clear and not (as_written or table.padded[at]):
-                column = _quantity(Column(), low[at], high[at], gaps[at] / len(table.rows))
-                identifies = whole[at] and _numbers_rows(name, values[at], high[at] - low[at])
-            elif _is_empty(table.cells(at)):
-                empty.append(name)
-                continue
+            if table.plain[position] and not may_be_labels:
+                column = _with_range(Column(), low, high, gaps / len(table.rows))
+                identifies = whole[position] and is_numeric_identifier(
+                    name, values[position], high - low
+                )
             else:
-                column, values[at] = _type(table.cells(at), as_written, table.padded[at])
-                identifies = _identifies_rows(table.cells(at), column, values[at])
+                cells = table.cells(position)
+                if _is_empty(cells):
+                    empty.append(name)
+                    continue
+                column, values[position] = _type_from_cells(cells, as_written, padded)
+                identifies = is_identifier(cells, column, values[position])
         except TableError as error:
             typed.faults += error.faults
-            typed.faulty.append(at)
+            typed.faulty.append(position)
             continue
-        if identifies and not (as_written or at in keep):
-            typed.identifiers.append(at)
+        if identifies and not as_written and position not in keep:
+            typed.identifiers.append(position)
         else:
             typed.columns[name] = column
-            chosen.append(at)
-    is_start = chosen == list(range(len(chosen)))  # As when the target is last. It saves a copy.
-    typed.values = values[: len(chosen)] if is_start else values[chosen]
-    if left_out := [table.names[at] for at in typed.identifiers]:
-        looks = "looks like an identifier or free text and was"
-        looks = "look like identifiers or free text and were" if left_out[1:] else looks
-        typed.notes.append(f"{listed(left_out, 20)} {looks} left out (undo with `keep`).")
+            used.append(position)
+
+    if used == list(range(len(used))):  # As when the target is last. A slice saves a copy.
+        typed.values = values[: len(used)]
+    else:
+        typed.values = values[used]
+    if typed.identifiers:
+        typed.notes.append(_identifiers_note([table.names[at] for at in typed.identifiers]))
     if empty:
         typed.notes.append(f"Left out for having no values: {listed(empty, 20)}.")
     _fit_limits(typed, len(table.rows))
     return typed
 
 
+def _identifiers_note(names: list[str]) -> str:
+    if len(names) == 1:
+        reason = "looks like an identifier or free text and was"
+    else:
+        reason = "look like identifiers or free text and were"
+    return f"{listed(names, 20)} {reason} left out (undo with `keep`)."
+
+
 def _is_empty(cells: Cells) -> bool:
     return bool(cells.gaps.all()) and len(set(cells.words)) == 1
 
 
-def _quantity(column: Column, low: float, high: float, blank: float) -> Column:
+def _with_range(column: Column, low: float, high: float, blank: float) -> Column:
     return column._replace(low=low, high=high, blank=blank, flags_gaps=blank > 0)
 
 
-def _type(cells: Cells, as_written: bool, padded: bool) -> tuple[Column, np.ndarray]:
-    column = None if as_written or padded else _as_answers(cells) or _as_quantity(cells)
+def _type_from_cells(cells: Cells, as_written: bool, padded: bool) -> tuple[Column, np.ndarray]:
+    """The column's type, and its values as that type reads them."""
+    column = None
+    if not as_written and not padded:
+        column = _as_answers(cells) or _as_quantity(cells)
     if column is None:
         column = Column("category", _categories(cells, as_written))
         return column, column.read(cells)
@@ -113,15 +126,22 @@ def _type(cells: Cells, as_written: bool, padded: bool) -> tuple[Column, np.ndar
     if np.isnan(values).all():
         return column, values
     low, high = float(np.nanmin(values)), float(np.nanmax(values))
-    return _quantity(column, low, high, float(np.isnan(values).mean())), values
+    return _with_range(column, low, high, float(np.isnan(values).mean())), values
 
 
 def _as_answers(cells: Cells) -> Column | None:
+    """Yes and no, or ticks and blanks; or None for anything else."""
     words = {word.casefold() for word in cells.words} - GAPS
-    if not 0 < len(words) < FEW or np.isnan(answers := read_answers(list(words))).any():
+    if not 0 < len(words) < FEW:
         return None
-    if (words & TICKS and words & YES) or (words & {"t", "f"} and words - {"t", "f"}):
-        return None  # Letters that would run together, such as the chromosomes X and Y.
+    answers = read_answers(list(words))
+    if np.isnan(answers).any():
+        return None
+    # Letters that would run together are labels, such as the chromosomes X and Y.
+    mixes_ticks = words & TICKS and words & YES
+    mixes_letters = words & {"t", "f"} and words - {"t", "f"}
+    if mixes_ticks or mixes_letters:
+        return None
     if cells.gaps.any() and (answers.all() or words & TICKS):
         return Column("tick")
     return Column("yes or no")
@@ -139,9 +159,10 @@ def _as_quantity(cells: Cells) -> Column | None:
 
 
 def require_no_errors(cells: Cells) -> None:
+    """Refuses cells such as #DIV/0!, which a spreadsheet's failed formulas leave."""
     errors = np.array([bool(_FORMULA_ERROR.fullmatch(word)) for word in cells.words])
     if errors.any():
-        raise cells.strays(errors, "a spreadsheet's formulas")
+        raise cells.stray_error(errors, "a spreadsheet's formulas")
 
 
 def holds_numbers(cells: Cells, *, as_target: bool = False) -> bool:
@@ -149,24 +170,32 @@ def holds_numbers(cells: Cells, *, as_target: bool = False) -> bool:
     if any(isinstance(cell, bool | np.bool_) for cell in cells.distinct[:2]):
         return False
     present = np.flatnonzero(~cells.gaps)
-    amounts, counts = [cells.amounts[at] for at in present], cells.counts[present]
-    words = [cells.words[at] for at in present]
-    units = {amount.unit if amount else None for amount in amounts if not amount or amount.value}
-    if len(units) <= 1 and None not in units:
-        is_padded = any(re.fullmatch(r"0\d+", word) for word in words)
-        return bool(words) and not (is_padded and all(word.isdigit() for word in words))
+    if not len(present):
+        return False
+    words = [cells.words[position] for position in present]
+    amounts = [cells.amounts[position] for position in present]
+    counts = cells.counts[present]
+    numbers = [amount for amount in amounts if amount is not None]
+
+    units = {number.unit for number in numbers if number.value != 0}
+    if len(numbers) == len(words) and len(units) <= 1:
+        has_leading_zeros = any(re.fullmatch(r"0\d+", word) for word in words)
+        return not (has_leading_zeros and all(word.isdigit() for word in words))
+
+    # A few repeated values, such as 0, 1, 2 and 3+, lose nothing but their order as labels.
     is_few = len(words) <= FEW and counts.sum() >= 3 * len(words)
-    if is_few and not (as_target and any(re.fullmatch(r"\D+", word) for word in words)):
-        return False  # Such as 0, 1, 2 and 3+. As labels, they lose nothing but their order.
+    may_hide_gaps = as_target and any(re.fullmatch(r"\D+", word) for word in words)
+    if is_few and not may_hide_gaps:
+        return False
     codes = sum(bool(_CODE.fullmatch(word)) for word in words)
     is_coded = codes >= max(3, len(words) / 20) or named_as_identifier(cells.name)
-    if is_coded and not any(a.value % 1 > 0 for a in amounts if a):
+    if is_coded and not any(number.value % 1 > 0 for number in numbers):
         return False  # Such as ticket numbers, some of which have letters.
-    other_mark = "," if cells.mark == "." else "."
-    number_like = [
-        bool(amount or as_amount(word.strip("<>≤≥~=*†+- "), other_mark))
-        for amount, word in zip(amounts, words, strict=True)
-    ]
+
+    number_like = []
+    for amount, word in zip(amounts, words, strict=True):
+        mended = amount or as_amount(word.strip("<>≤≥~=*†+- "), other_mark(cells.mark))
+        number_like.append(mended is not None)
     return _is_most(np.array(number_like), counts)
 
 
@@ -182,18 +211,20 @@ def _categories(cells: Cells, as_written: bool) -> list[str]:
         counts[word] += count
     # Last come the words for a gap, so that a file with NA gives the matrix of one with blanks.
     labels = sorted(counts, key=lambda label: (label.casefold() in GAPS, not label, label))
-    if as_written or _mostly_distinct(cells):
+    if as_written or mostly_distinct(cells):
         return labels
     require_one_spelling(cells.name, [label for label in labels if label.casefold() not in GAPS])
-    if len(labels) > _MOST_LONE_CATEGORIES:  # One row says nothing of its category.
+    if len(labels) > _MANY_CATEGORIES:  # One row says nothing of its category.
         return [label for label in labels if counts[label] > 1]
     return labels
 
 
 def require_one_spelling(name: str, labels: Iterable[str]) -> None:
+    """Refuses labels that differ only in letter case or in a final full stop."""
     seen: dict[str, str] = {}
     for label in labels:
-        if (other := seen.setdefault(spelling(label), label)) != label:
+        other = seen.setdefault(spelling(label), label)
+        if other != label:
             raise refusal(
                 f"Column {name!r} has both {listed([other])} and {listed([label])}. If they mean "
                 "the same, spell them alike.",
@@ -201,57 +232,23 @@ def require_one_spelling(name: str, labels: Iterable[str]) -> None:
             )
 
 
-def _mostly_distinct(cells: Cells) -> bool:
-    counts = cells.counts[~cells.gaps]
-    is_all_distinct = len(counts) == len(cells.codes) > 3
-    return is_all_distinct or (len(counts) >= FEW and 2 * len(counts) > counts.sum())
-
-
-def _identifies_rows(cells: Cells, column: Column, values: np.ndarray) -> bool:
-    if column.kind == "category":
-        return _mostly_distinct(cells) or _is_named_so(cells.name, cells.counts)
-    if column.kind != "number" or column.unit or (values % 1 > 0).any():
-        return False
-    return _numbers_rows(cells.name, values, (column.high or 0) - (column.low or 0))
-
-
-def _is_named_so(name: str, counts: np.ndarray) -> bool:
-    """A few values that repeat under a name like store_id are categories all the same."""
-    is_few = len(counts) < FEW and counts.sum() >= 2 * len(counts)
-    return bool(SUBJECT.fullmatch(name) or (_IDENTIFIER.fullmatch(name) and not is_few))
-
-
-def _numbers_rows(name: str, numbers: np.ndarray, span: float) -> bool:
-    """Whether whole numbers identify their rows: by their name, or by counting them off."""
-    is_named = named_as_identifier(name)
-    if not is_named and not 0.8 * len(numbers) <= span < 1.5 * len(numbers):
-        return False
-    distinct, counts = np.unique(numbers[~np.isnan(numbers)], return_counts=True)
-    if is_named:
-        return _is_named_so(name, counts)
-    if len(distinct) < max(FEW, 0.9 * len(numbers)):
-        return False
-    if counts.max() > 1 and np.mean(np.diff(numbers) > 0) < 0.9:  # Ranks, with ties.
-        return False
-    first, last = distinct[0], distinct[-1]
-    may_be_ages, may_be_years = first > 2 and last <= 120, first >= 1500 and last <= 2200
-    return not (first < 0 or may_be_ages or may_be_years or _TIME.fullmatch(name))
-
-
 def _fit_limits(typed: Typed, rows: int) -> None:
     """Drops the flags for gaps where they are of no use or do not fit, and checks the width."""
     flagged = {name: column for name, column in typed.columns.items() if column.flags_gaps}
     width = len(Features(typed.columns).sources)
-    crowded = not limits.fits(rows, width)
+    flags_fit = limits.fits(rows, width)
     for name, column in flagged.items():
-        if crowded or column.blank * rows < 1.5:  # A single gap cannot be learnt from.
+        if not flags_fit or column.blank * rows < 1.5:  # A single gap cannot be learnt from.
             typed.columns[name] = column._replace(flags_gaps=False)
-    if crowded and flagged:
+    if flags_fit:
+        return
+    if flagged:
         typed.notes.append("The table is too large for missing values to be features of their own.")
-    if crowded and not limits.fits(rows, width - len(flagged)):
+    width -= len(flagged)
+    if not limits.fits(rows, width):
         name, widest = max(typed.columns.items(), key=lambda item: item[1].width)
         found = (
             f"With a column for each category, the table has {rows:,} rows and "
-            f"{width - len(flagged):,} columns, of which {name!r} gives {widest.width:,}"
+            f"{width:,} columns, of which {name!r} gives {widest.width:,}"
         )
         typed.faults.append(Fault(str(limits.too_large(found)), [remedy(ignore=[name])]))

@@ -1,13 +1,9 @@
-"""The paper's four real data sets, from a folder or downloaded.
-
-Each loader takes the folder that holds the published files (or its parent). With no folder it
-downloads them once into the user's cache and checks their SHA-256. `mirror` replaces the address
-of the folder that they are downloaded from.
-"""
+"""The paper's four real data sets, from a folder or downloaded."""
 
 import gzip
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 
@@ -26,7 +22,15 @@ _CIFAR_RECORD = 1 + 3 * 32 * 32
 
 
 class Dataset(NamedTuple):
-    """Inputs and labels from 0, with the subjects and the published test set if there are any."""
+    """A labelled data set.
+
+    Attributes:
+        x: The inputs, with one example in each row.
+        y: Each row's class, from 0.
+        groups: Each row's subject, where the data set has subjects.
+        x_test: The inputs of the published test set, where there is one.
+        y_test: Its classes.
+    """
 
     x: np.ndarray
     y: np.ndarray
@@ -35,7 +39,13 @@ class Dataset(NamedTuple):
     y_test: np.ndarray | None = None
 
 
-def _download(name: str, base: str, files: dict[str, Any], unpack: str | None = None) -> Path:
+def _download(
+    name: str,
+    base: str,
+    files: Mapping[str, str | None],
+    unpack: Literal["Untar", "Unzip"] | None = None,
+) -> Path:
+    """Fetches the files, each given with its SHA-256, into a cache. Returns its folder."""
     import pooch
 
     cache = Path(pooch.os_cache("whiteout_jax")) / name
@@ -48,22 +58,39 @@ def _download(name: str, base: str, files: dict[str, Any], unpack: str | None = 
 def _find(folder: str | Path, *patterns: str) -> list[Path]:
     for depth in ("", "*/", "*/*/"):
         for pattern in patterns:
-            if found := sorted(Path(folder).glob(depth + pattern)):
+            found = sorted(Path(folder).glob(depth + pattern))
+            if found:
                 return found
     raise FileNotFoundError(f"{folder} holds no {patterns[0]}.")
 
 
 def _read_idx(path: Path) -> np.ndarray:
     try:
-        raw = gzip.decompress(path.read_bytes()) if path.suffix == ".gz" else path.read_bytes()
-        shape = np.frombuffer(raw, ">u4", raw[3], 4)
-        return np.frombuffer(raw, np.uint8, offset=4 + 4 * raw[3]).reshape(shape)
+        raw = path.read_bytes()
+        if path.suffix == ".gz":
+            raw = gzip.decompress(raw)
+        ndim = raw[3]  # The header is four bytes, and then four for the length of each axis.
+        shape = np.frombuffer(raw, ">u4", count=ndim, offset=4)
+        return np.frombuffer(raw, np.uint8, offset=4 + 4 * ndim).reshape(shape)
     except (EOFError, IndexError, ValueError, gzip.BadGzipFile) as error:
         raise ValueError(f"{path} is damaged or not an idx file: {error}") from error
 
 
 def load_mnist(folder: Folder = None, *, mirror: str | None = None) -> Dataset:
-    """MNIST (LeCun, Cortes and Burges): images of 28 x 28 x 1 in [0, 1]."""
+    """The MNIST handwritten digits (LeCun, Cortes and Burges).
+
+    Args:
+        folder: The folder that holds the published files, or one up to two levels above it. With
+            none, they are downloaded once into the user's cache, and their SHA-256 is checked.
+        mirror: The address of another folder to download them from.
+
+    Returns:
+        60,000 training and 10,000 test images of 28 x 28 x 1 in [0, 1], in 10 classes.
+
+    Examples:
+        >>> load_mnist("data").x_test.shape  # doctest: +SKIP
+        (10000, 28, 28, 1)
+    """
     base = mirror or "https://storage.googleapis.com/cvdf-datasets/mnist"
     folder = folder or _download("mnist", base, {f"{n}.gz": sha for n, sha in _MNIST.items()})
     x, y, x_test, y_test = (_read_idx(_find(folder, f"{name}.gz", name)[0]) for name in _MNIST)
@@ -73,7 +100,8 @@ def load_mnist(folder: Folder = None, *, mirror: str | None = None) -> Dataset:
 
 def _read_cifar(paths: list[Path]) -> tuple[np.ndarray, np.ndarray]:
     for path in paths:
-        if not (size := path.stat().st_size) or size % _CIFAR_RECORD:
+        size = path.stat().st_size
+        if size == 0 or size % _CIFAR_RECORD:
             raise ValueError(f"{path} is cut short, or not in CIFAR-10's binary format.")
     records = np.concatenate([np.fromfile(p, np.uint8) for p in paths]).reshape(-1, _CIFAR_RECORD)
     images = records[:, 1:].reshape(-1, 3, 32, 32).transpose(0, 2, 3, 1)
@@ -81,17 +109,43 @@ def _read_cifar(paths: list[Path]) -> tuple[np.ndarray, np.ndarray]:
 
 
 def load_cifar10(folder: Folder = None, *, mirror: str | None = None) -> Dataset:
-    """CIFAR-10 (Krizhevsky), binary version: 32 x 32 x 3 in [0, 1], from the batches present."""
-    base, files = mirror or "https://www.cs.toronto.edu/~kriz", {"cifar-10-binary.tar.gz": _CIFAR10}
-    folder = folder or _download("cifar10", base, files, "Untar")
-    train, test = (
-        _read_cifar(_find(folder, name)) for name in ("data_batch_?.bin", "test_batch.bin")
-    )
-    return Dataset(*train, None, *test)
+    """The CIFAR-10 photographs (Krizhevsky), from the binary version.
+
+    Args:
+        folder: The folder that holds the published files, or one up to two levels above it. With
+            none, they are downloaded once into the user's cache, and their SHA-256 is checked.
+        mirror: The address of another folder to download them from.
+
+    Returns:
+        Images of 32 x 32 x 3 in [0, 1], in 10 classes: 10,000 for each training batch that is
+        present, and 10,000 test images.
+
+    Examples:
+        >>> load_cifar10("data").x_test.shape  # doctest: +SKIP
+        (10000, 32, 32, 3)
+    """
+    base = mirror or "https://www.cs.toronto.edu/~kriz"
+    folder = folder or _download("cifar10", base, {"cifar-10-binary.tar.gz": _CIFAR10}, "Untar")
+    x, y = _read_cifar(_find(folder, "data_batch_?.bin"))
+    x_test, y_test = _read_cifar(_find(folder, "test_batch.bin"))
+    return Dataset(x, y, x_test=x_test, y_test=y_test)
 
 
 def load_libras(folder: Folder = None, *, mirror: str | None = None) -> Dataset:
-    """LIBRAS Movement (Dias, Peres and Bíscaro): 360 x 90, 15 classes. 30 rows are duplicates."""
+    """The LIBRAS hand movements (Dias, Peres and Bíscaro).
+
+    Args:
+        folder: The folder that holds the published files, or one up to two levels above it. With
+            none, they are downloaded once into the user's cache, and their SHA-256 is checked.
+        mirror: The address of another folder to download them from.
+
+    Returns:
+        360 rows x 90 columns, in 15 classes. Thirty of the rows are duplicates.
+
+    Examples:
+        >>> load_libras("data").x.shape  # doctest: +SKIP
+        (360, 90)
+    """
     name = "movement_libras.data"
     folder = folder or _download("libras", mirror or f"{_UCI}/libras", {name: _LIBRAS})
     rows = np.loadtxt(_find(folder, name)[0], delimiter=",")
@@ -99,7 +153,20 @@ def load_libras(folder: Folder = None, *, mirror: str | None = None) -> Dataset:
 
 
 def load_lsvt(folder: Folder = None, *, mirror: str | None = None) -> Dataset:
-    """LSVT Voice Rehabilitation (Tsanas): 126 x 310, from 14 subjects. Label 0 is "acceptable"."""
+    """The LSVT voice rehabilitation recordings (Tsanas).
+
+    Args:
+        folder: The folder that holds the published files, or one up to two levels above it. With
+            none, they are downloaded once into the user's cache, and their SHA-256 is checked.
+        mirror: The address of another folder to download them from.
+
+    Returns:
+        126 rows x 310 columns, with the 14 subjects in `groups`. The class 0 is "acceptable".
+
+    Examples:
+        >>> load_lsvt("data").x.shape  # doctest: +SKIP
+        (126, 310)
+    """
     import pandas as pd
     import pooch
 
@@ -109,5 +176,6 @@ def load_lsvt(folder: Folder = None, *, mirror: str | None = None) -> Dataset:
     # The archive has no published checksum, so the workbook in it is checked.
     if not folder and pooch.file_hash(str(path)) != _LSVT_WORKBOOK:
         raise ValueError(f"The SHA256 of {path} is not the known one. Delete {source}, and retry.")
-    x, y, people = (s.to_numpy() for s in pd.read_excel(path, None, engine="calamine").values())
+    sheets = pd.read_excel(path, sheet_name=None, engine="calamine")
+    x, y, people = (sheet.to_numpy() for sheet in sheets.values())
     return Dataset(x.astype(float), y[:, 0].astype(np.int32) - 1, people[:, 0].astype(int))

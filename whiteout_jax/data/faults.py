@@ -26,6 +26,8 @@ _MOST_SHOWN = 20
 
 
 class Remedy(NamedTuple):
+    """Options that settle a fault, and a phrase that says when they are the right ones."""
+
     when: str
     options: Mapping[str, Value]
 
@@ -38,7 +40,8 @@ class Fault(NamedTuple):
 
     def without(self, *options: str) -> "Fault":
         """The same fault, where some options cannot help."""
-        return Fault(self.cause, [r for r in self.remedies if r.options.keys().isdisjoint(options)])
+        kept = [remedy for remedy in self.remedies if set(remedy.options).isdisjoint(options)]
+        return Fault(self.cause, kept)
 
 
 def remedy(when: str = "", **options: Value) -> Remedy:
@@ -66,6 +69,7 @@ class TableError(ValueError):
         return self.explain(in_python)
 
     def explain(self, spell: Spelling) -> str:
+        """The whole message, with each option spelt by `spell`."""
         lines = [_explain(fault, spell) for fault in self.faults[:_MOST_SHOWN]]
         if len(self.faults) == 1:
             return lines[0]
@@ -80,10 +84,13 @@ def _explain(fault: Fault, spell: Spelling) -> str:
         spelt = [spell(option, value) for option, value in options.items()]
         if all(spelt):
             choices.append(" ".join(filter(None, [*spelt, when])))
-    return f"{fault.cause} Pass {', or '.join(choices)}." if choices else fault.cause
+    if not choices:
+        return fault.cause
+    return f"{fault.cause} Pass {', or '.join(choices)}."
 
 
 def refusal(cause: str, *remedies: Remedy) -> TableError:
+    """The error for a single fault."""
     return TableError(Fault(cause, remedies))
 
 
@@ -98,5 +105,8 @@ def collecting(faults: list[Fault]) -> Iterator[None]:
 
 def listed(words: Sequence[str], most: int = 5) -> str:
     """Quotes the first few words, each cut to a readable length."""
-    shown = [repr(word if len(word) <= 60 else f"{word[:57]}...") for word in words[:most]]
-    return ", ".join(shown) + (f" and {len(words) - most:,} more" if len(words) > most else "")
+    shown = [word if len(word) <= 60 else f"{word[:57]}..." for word in words[:most]]
+    text = ", ".join(map(repr, shown))
+    if len(words) > most:
+        text += f" and {len(words) - most:,} more"
+    return text

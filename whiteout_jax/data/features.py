@@ -21,6 +21,7 @@ class Column(NamedTuple):
     """How one column of a table is read.
 
     Attributes:
+        kind: What its cells are read as.
         categories: In the order of their columns in the matrix. A blank is "".
         literal: Whether a cell must be spelt as its category is, letter case aside.
         flags_gaps: Whether a second column of the matrix is 1 where the value is missing.
@@ -43,6 +44,7 @@ class Column(NamedTuple):
 
     @property
     def width(self) -> int:
+        """How many columns of the matrix it becomes."""
         return len(self.categories) if self.kind == "category" else 1 + self.flags_gaps
 
     def read(self, cells: Cells) -> np.ndarray:
@@ -54,8 +56,11 @@ class Column(NamedTuple):
         answers = read_answers(cells.words)
         if self.kind == "tick":
             answers[cells.gaps] = 0
-        is_zero_or_one = self.low in (0, 1) and self.high in (0, 1)
-        if self.kind != "number" or (is_zero_or_one and not np.isnan(answers[~cells.gaps]).any()):
+        if self.kind != "number":
+            return answers[cells.codes]
+        # What was 0 and 1 in training may now be written as no and yes.
+        was_zero_or_one = self.low in (0, 1) and self.high in (0, 1)
+        if was_zero_or_one and not np.isnan(answers[~cells.gaps]).any():
             return answers[cells.codes]
         numbers, unit = cells.numbers()
         self.require_unit(cells.name, numbers, unit)
@@ -72,10 +77,12 @@ class Column(NamedTuple):
         else:
             agrees = not (unit and self.unit)
         if not agrees:
-            now, then = (f"in {u}" if u else "bare numbers" for u in (unit, self.unit))
+            now = f"in {unit}" if unit else "bare numbers"
+            then = f"in {self.unit}" if self.unit else "bare numbers"
             raise refusal(f"Column {name!r} is {now}, but in training it was {then}.")
 
     def _positions(self, words: Sequence[str]) -> np.ndarray:
+        """Each word's category: matched exactly, or else by spelling, or else loosely."""
         exact = {label: position for position, label in enumerate(self.categories)}
         if all(word in exact for word in words):
             return np.array([exact[word] for word in words], float)
@@ -83,13 +90,18 @@ class Column(NamedTuple):
         loose = {} if self.literal else {_loosely(label): at for label, at in exact.items()}
         if "" not in exact:
             folded.pop("", None)  # A lone full stop has the spelling of a blank.
-        positions = [
-            exact.get(word, folded.get(spelling(word), loose.get(_loosely(word), np.nan)))
-            for word in words
-        ]
-        return np.array(positions, float)
+        positions = np.empty(len(words))
+        for index, word in enumerate(words):
+            if word in exact:
+                positions[index] = exact[word]
+            elif spelling(word) in folded:
+                positions[index] = folded[spelling(word)]
+            else:
+                positions[index] = loose.get(_loosely(word), np.nan)
+        return positions
 
     def details(self) -> str:
+        """Its categories, or its range and its gaps, in words."""
         if self.kind == "category":
             return listed([label or "(blank)" for label in self.categories], 10)
         parts = ["a blank means no"] if self.kind == "tick" else []
@@ -134,30 +146,45 @@ class Features:
         return np.repeat(np.arange(len(widths)), widths)
 
     def encode(self, frame: pd.DataFrame) -> np.ndarray:
-        """Quantities as they are and categories one-hot, with NaN for what is missing or unseen."""
+        """Turns a table into the numbers that a model reads.
+
+        Args:
+            frame: A table with all of these columns, in any order. Others are ignored.
+
+        Returns:
+            Rows x inputs. Quantities are as they were, categories are one-hot, and NaN stands for
+            whatever is missing or unseen.
+
+        Examples:
+            >>> features = Features({"age": Column(), "sex": Column("category", ["f", "m"])})
+            >>> features.encode(pd.DataFrame({"sex": ["m"], "age": [40]})).tolist()
+            [[40.0, 0.0, 1.0]]
+        """
         return self.spread(self.read(Table(frame)))
 
     def read(self, table: Table) -> np.ndarray:
         """Columns x rows of quantities and of categories' positions."""
         faults: list[Fault] = []
-        if absent := [name for name in self.columns if not table.has(name)]:
+        absent = [name for name in self.columns if not table.has(name)]
+        if absent:
             raise table.no_column(absent)
         positions = [table.find(name) for name in self.columns]
-        if twice := {table.names[position] for position in positions} & set(table.repeated):
+        twice = {table.names[position] for position in positions} & set(table.repeated)
+        if twice:
             faults.append(repeated_names(sorted(twice)))
         values = table.numbers[positions]
-        for row, (position, column) in enumerate(
-            zip(positions, self.columns.values(), strict=True)
-        ):
-            if column.kind != "number" or column.unit or not table.plain[position]:
+        for index, column in enumerate(self.columns.values()):
+            position = positions[index]
+            is_read_already = column.kind == "number" and not column.unit and table.plain[position]
+            if not is_read_already:
                 with collecting(faults):
-                    values[row] = column.read(table.cells(position))
+                    values[index] = column.read(table.cells(position))
         if faults:  # The model has settled what each column is, so only some remedies are left.
             raise TableError(*(fault.without("ignore", "categorical") for fault in faults))
         return values
 
     def spread(self, values: np.ndarray) -> np.ndarray:
-        """The matrix for what `read` gave."""
+        """What `read` gave as a matrix of rows x inputs, with one-hot categories and gap flags."""
         matrix = values if len(self.sources) == len(values) else values[self.sources]
         start = 0
         for row, column in zip(values, self.columns.values(), strict=True):
@@ -170,17 +197,28 @@ class Features:
         return matrix.T
 
     def describe(self) -> pd.DataFrame:
-        """How each column was read: a row for each, under "column", "read as" and "details"."""
+        """Says how each column was read.
+
+        Returns:
+            A row for each column, under the headings "column", "read as" and "details".
+
+        Examples:
+            >>> Features({"age": Column(low=18, high=65)}).describe()
+              column read as   details
+            0    age  number  18 to 65
+        """
         rows = [(name, column.kind, column.details()) for name, column in self.columns.items()]
         return pd.DataFrame(rows, columns=["column", "read as", "details"])
 
     def to_json(self) -> list[Stored]:
         """Plain lists and dictionaries, which `from_json` turns back."""
-        usual = Column._field_defaults
-        return [
-            {"name": name} | {k: v for k, v in column._asdict().items() if v != usual[k]}
-            for name, column in self.columns.items()
-        ]
+        defaults = Column._field_defaults
+        stored: list[Stored] = []
+        for name, column in self.columns.items():
+            fields = column._asdict()
+            changed = {field: value for field, value in fields.items() if value != defaults[field]}
+            stored.append({"name": name, **changed})
+        return stored
 
     @classmethod
     def from_json(cls, value: Sequence[Stored] | Mapping[str, Sequence[str] | None]) -> "Features":
@@ -188,10 +226,14 @@ class Features:
         columns = {}
         if isinstance(value, Mapping):
             for name, labels in value.items():
-                columns[name] = Column() if labels is None else Column("category", labels, True)
+                if labels is None:
+                    columns[name] = Column()
+                else:
+                    columns[name] = Column("category", labels, literal=True)
         else:
             for stored in value:
-                fields = (stored.get(*usual) for usual in Column._field_defaults.items())
+                defaults = Column._field_defaults
+                fields = [stored.get(field, default) for field, default in defaults.items()]
                 columns[str(stored["name"])] = Column._make(fields)
         return cls(columns)
 

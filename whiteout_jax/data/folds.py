@@ -9,34 +9,45 @@ import pandas as pd
 from numpy.typing import ArrayLike
 
 Split = tuple[np.ndarray, np.ndarray]
-_MANY = 0.25  # Of the rows.
+_MANY = 0.25  # A share of the rows.
+_FIRST_COLUMNS = 4  # In most tables of measurements, these already tell all the rows apart.
 _BLOCK = 2**15  # Cells that are hashed at a time, within the cache.
 _WARNINGS = threading.Lock()  # Warning filters are global, and two threads may make folds.
 
 
 def row_order(matrix: np.ndarray) -> np.ndarray:
     """An order of a C-ordered matrix's rows that depends on their values alone."""
-    return np.argsort(matrix.view(f"V{matrix[0].nbytes}")[:, 0], kind="stable")
+    rows_as_bytes = matrix.view(f"V{matrix[0].nbytes}")[:, 0]
+    return np.argsort(rows_as_bytes, kind="stable")
 
 
 def _equal_rows(matrices: Sequence[np.ndarray]) -> np.ndarray:
     """Numbers the distinct rows as they first appear. A hash of 64 bits tells them apart."""
-    rng, hashes = np.random.default_rng(0), np.zeros(len(matrices[0]), np.uint64)
+    rng = np.random.default_rng(0)
+    hashes = np.zeros(len(matrices[0]), np.uint64)
     for matrix in matrices:
-        odd = rng.integers(2**64, size=matrix.shape[1], dtype=np.uint64) | np.uint64(1)
+        # A random odd factor for each column makes the order of a row's cells count.
+        factors = rng.integers(2**64, size=matrix.shape[1], dtype=np.uint64) | np.uint64(1)
         step = 1 + _BLOCK // (1 + matrix.shape[1])
         for start in range(0, len(matrix), step):
             block = matrix[start : start + step] + 0  # Adding zero turns -0.0 into 0.0.
             mixed = pd.util.hash_array(block.ravel().view(f"u{block.itemsize}"))
-            hashes[start : start + step] += mixed.reshape(block.shape) @ odd
+            hashes[start : start + step] += mixed.reshape(block.shape) @ factors
     return pd.factorize(hashes)[0]
 
 
 def _chance_of_equal(parts: Sequence[np.ndarray], counts: np.ndarray) -> float:
     """How likely two different rows are to agree on some columns. It is never quite zero."""
     weights = counts / counts.mean()
-    agreeing, alone = np.bincount(_equal_rows(parts), weights), weights @ weights
-    return float((agreeing @ agreeing - alone + 2) / (weights.sum() ** 2 - alone + 2))
+    totals = np.bincount(_equal_rows(parts), weights)
+    pairs_with_itself = weights @ weights
+    agreeing_pairs = totals @ totals - pairs_with_itself
+    all_pairs = weights.sum() ** 2 - pairs_with_itself
+    return float((agreeing_pairs + 2) / (all_pairs + 2))
+
+
+def _as_matrices(arrays: Sequence[ArrayLike]) -> list[np.ndarray]:
+    return [array.reshape(len(array), -1) for array in map(np.asarray, arrays)]
 
 
 def copies(inputs: Sequence[ArrayLike], targets: Sequence[ArrayLike]) -> np.ndarray:
@@ -45,25 +56,30 @@ def copies(inputs: Sequence[ArrayLike], targets: Sequence[ArrayLike]) -> np.ndar
     Equal rows are separate observations where many of them would arise by chance, as with a few
     yes-or-no columns. Holding those out together would test on patterns that were never seen.
     """
-    x, y = (
-        [array.reshape(len(array), -1) for array in map(np.asarray, arrays)]
-        for arrays in (inputs, targets)
-    )
+    x, y = _as_matrices(inputs), _as_matrices(targets)
     rows = len(x[0])
+    all_separate = np.arange(rows)
+    if _equal_rows([x[0][:, :_FIRST_COLUMNS]]).max() == rows - 1:  # The rest need not be read.
+        return all_separate
     same_inputs = _equal_rows(x)
     if same_inputs.max() == rows - 1:
-        return same_inputs
+        return all_separate
+
     same_rows = _equal_rows([same_inputs[:, None], *y])
-    outcomes = np.bincount(same_inputs[np.unique(same_rows, return_index=True)[1]])
-    if np.mean(outcomes[same_inputs] > 1) > _MANY:  # A copy would have the same target.
-        return np.arange(rows)
-    if (repeated := np.mean(np.bincount(same_rows)[same_rows] > 1)) <= _MANY:
+    _, distinct_rows = np.unique(same_rows, return_index=True)
+    targets_of_inputs = np.bincount(same_inputs[distinct_rows])
+    if np.mean(targets_of_inputs[same_inputs] > 1) > _MANY:  # A copy would have the same target.
+        return all_separate
+    share_repeated = np.mean(np.bincount(same_rows)[same_rows] > 1)
+    if share_repeated <= _MANY:
         return same_rows
+
     # Copying makes no two different rows agree, so the halves of the columns show what chance does.
     _, first, counts = np.unique(same_inputs, return_index=True, return_counts=True)
     left = _chance_of_equal([matrix[first, : matrix.shape[1] // 2] for matrix in x], counts)
     right = _chance_of_equal([matrix[first, matrix.shape[1] // 2 :] for matrix in x], counts)
-    return np.arange(rows) if rows * left * right > repeated / 3 else same_rows
+    share_by_chance = rows * left * right
+    return all_separate if share_by_chance > share_repeated / 3 else same_rows
 
 
 def _group_codes(groups: ArrayLike, rows: int) -> np.ndarray:
@@ -82,40 +98,55 @@ def bind(duplicates: np.ndarray, groups: ArrayLike | None = None) -> np.ndarray:
     from scipy.sparse import coo_array, csgraph
 
     codes = _group_codes(groups, len(duplicates))
-    size = codes.max() + duplicates.max() + 2
-    links = coo_array((np.ones(len(codes)), (codes, duplicates + codes.max() + 1)), (size, size))
-    return csgraph.connected_components(links, directed=False)[1][codes]
+    # In this graph each row is an edge, from its group's node to the node of its duplicates.
+    duplicate_nodes = codes.max() + 1 + duplicates
+    size = duplicate_nodes.max() + 1
+    edges = coo_array((np.ones(len(codes)), (codes, duplicate_nodes)), (size, size))
+    _, component_of = csgraph.connected_components(edges, directed=False)
+    return component_of[codes]
 
 
 def make_folds(units: np.ndarray, labels: np.ndarray | None, folds: int, seed: int) -> list[Split]:
     """Shuffled folds, stratified by `labels` if given, that keep each unit on one side."""
-    from sklearn import model_selection  # A second to import, so only when it is needed.
-
-    _, first, unit_of = np.unique(units, return_index=True, return_inverse=True)
-    if not 2 <= folds <= len(first):
+    _, first_rows, unit_of_row = np.unique(units, return_index=True, return_inverse=True)
+    if not 2 <= folds <= len(first_rows):
         raise ValueError(
-            f"Cannot make {folds} folds from {len(first)} distinct rows or groups. "
+            f"Cannot make {folds} folds from {len(first_rows)} distinct rows or groups. "
             "There must be at least 2 folds, and no more than that."
         )
     if labels is not None:
         labels = np.unique(labels, return_inverse=True)[1].reshape(-1)
-    options = {"n_splits": folds, "shuffle": True, "random_state": seed % 2**32}
-    fold_of = np.empty(len(first), int)
     with _WARNINGS, warnings.catch_warnings():
         warnings.filterwarnings("ignore", "The least populated class|The number of unique classes")
-        if labels is None or np.bincount(labels[first]).max() < folds:
-            parts = model_selection.KFold(**options).split(first)
-        elif (labels[first][unit_of] == labels).all():
-            parts = model_selection.StratifiedKFold(**options).split(first, labels[first])
-        else:
-            by_row = model_selection.StratifiedGroupKFold(**options).split(labels, labels, unit_of)
-            parts = [(None, unit_of[held]) for _, held in by_row]
-            if not all(len(held) for _, held in parts):
-                parts = model_selection.KFold(**options).split(first)
-        for fold, (_, held) in enumerate(parts):
-            fold_of[held] = fold
-    row_fold = fold_of[unit_of]
-    return [(np.flatnonzero(row_fold != f), np.flatnonzero(row_fold == f)) for f in range(folds)]
+        held_out = _held_out_units(first_rows, unit_of_row, labels, folds, seed)
+    splits = []
+    for held in held_out:
+        is_held = np.isin(unit_of_row, held)
+        splits.append((np.flatnonzero(~is_held), np.flatnonzero(is_held)))
+    return splits
+
+
+def _held_out_units(
+    first_rows: np.ndarray,
+    unit_of_row: np.ndarray,
+    labels: np.ndarray | None,
+    folds: int,
+    seed: int,
+) -> list[np.ndarray]:
+    """The units that each fold holds out, from the scikit-learn splitter that suits the labels."""
+    from sklearn import model_selection  # A second to import, so only when it is needed.
+
+    options = {"n_splits": folds, "shuffle": True, "random_state": seed % 2**32}
+    if labels is not None and np.bincount(labels[first_rows]).max() >= folds:
+        unit_labels = labels[first_rows]
+        if (unit_labels[unit_of_row] == labels).all():  # Each unit has a single label.
+            splits = model_selection.StratifiedKFold(**options).split(first_rows, unit_labels)
+            return [held for _, held in splits]
+        splits = model_selection.StratifiedGroupKFold(**options).split(labels, labels, unit_of_row)
+        held_out = [unit_of_row[held] for _, held in splits]
+        if all(map(len, held_out)):  # With few groups, this splitter may leave a fold empty.
+            return held_out
+    return [held for _, held in model_selection.KFold(**options).split(first_rows)]
 
 
 def check_splits(

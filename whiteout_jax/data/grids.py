@@ -12,19 +12,19 @@ import pyarrow.csv
 
 from whiteout_jax.data import limits
 
-SPARE = 100  # Rows and columns past a limit, for a title, a header, a foot or row names.
+MARGIN = 100  # Rows and columns past a limit, for a title, a header, a footer or row names.
 TEXT = pa.large_string()
 
 
 @dataclasses.dataclass(frozen=True)
-class Grid:
-    """A rectangle of cells.
+class CellGrid:
+    """A rectangle of cells, as they stand in a file.
 
     Attributes:
-        text: Column after column, with no space around a cell.
+        text: All cells in one array, column after column, with no space around a cell.
         rows: Each row's number in the file.
         widths: How many cells each row had, before it was padded.
-        separator: Of a text file.
+        separator: What stands between the cells of a text file.
         native: A workbook's own values, columns x rows. In `text`, any but a string is "0".
     """
 
@@ -43,7 +43,8 @@ class Grid:
     def row(self, position: int) -> list[object]:
         if self.native is not None:
             return self.native[:, position].tolist()
-        return [self.text[at].as_py() for at in range(position, len(self.text), len(self.rows))]
+        cells = range(position, len(self.text), len(self.rows))
+        return [self.text[cell].as_py() for cell in cells]
 
     def column(self, position: int, start: int = 0, stop: int | None = None) -> list[object]:
         if self.native is not None:
@@ -56,31 +57,36 @@ class Grid:
     def frame(self, columns: list[int], start: int, stop: int) -> pd.DataFrame:
         """Part of the grid, with no names yet. A workbook's numbers stay numbers."""
         if self.native is None:
-            texts = (self.column_text(column)[start:stop] for column in columns)
-            return pd.DataFrame(dict(enumerate(map(pd.arrays.ArrowStringArray, texts))), copy=False)
+            arrays = {}
+            for position, column in enumerate(columns):
+                arrays[position] = pd.arrays.ArrowStringArray(self.column_text(column)[start:stop])
+            return pd.DataFrame(arrays, copy=False)
         cells = self.native[columns, start:stop]
         cells[~self.filled[columns, start:stop]] = None
         return pd.DataFrame(cells.T).infer_objects()
 
-    def only(self, rows: np.ndarray) -> "Grid":
-        """The grid with just the rows that are true."""
+    def only(self, rows: np.ndarray) -> "CellGrid":
+        """The grid with just the rows for which the mask `rows` is true."""
         if rows.all():
             return self
         text = self.text.filter(np.tile(rows, len(self.filled)))
         native = None if self.native is None else self.native[:, rows]
-        return Grid(text, self.rows[rows], self.widths[rows], self.separator, native)
+        return CellGrid(text, self.rows[rows], self.widths[rows], self.separator, native)
 
-    def transposed(self) -> "Grid":
+    def transposed(self) -> "CellGrid":
         width, height = self.filled.shape
-        text = self.text.take(np.arange(width * height).reshape(width, height).T.ravel())
+        row_after_row = np.arange(width * height).reshape(width, height).T.ravel()
+        text = self.text.take(row_after_row)
         native = None if self.native is None else self.native.T
-        return Grid(text, np.arange(1, width + 1), np.full(width, height), self.separator, native)
+        return CellGrid(
+            text, np.arange(1, width + 1), np.full(width, height), self.separator, native
+        )
 
 
 def has_room(rows: int, columns: int, most_rows: int) -> bool:
     """A loose check, as the table may yet lose a title or be transposed."""
-    area = (rows - min(SPARE, rows // 10)) * (columns - 2)
-    return max(rows, columns) <= most_rows + SPARE and area <= limits.MOST_CELLS
+    area = (rows - min(MARGIN, rows // 10)) * (columns - 2)
+    return max(rows, columns) <= most_rows + MARGIN and area <= limits.MOST_CELLS
 
 
 def require_room(path: Path, rows: int, columns: int, most_rows: int) -> None:

@@ -10,15 +10,21 @@ import pandas as pd
 
 from whiteout_jax.data import folds, leaks
 from whiteout_jax.data.cells import Cells, Table
-from whiteout_jax.data.columns import FEW, Typed, named_as_identifier
+from whiteout_jax.data.columns import Typed
 from whiteout_jax.data.faults import Fault, refusal, remedy
+from whiteout_jax.data.identifiers import FEW, named_as_identifier
 
 # The part of an identifier that may name a group: 309 in 309_1, in 309_left_2 and in 309a.
-_PARTS = (r"(.+?)[-_./:]", r"(.+)[-_./:]", r"(.*?\d+)\D")
-_MOST_TRIED = 5  # Suspects, in choosing which one to offer as the groups.
+_GROUP_PATTERNS = (r"(.+?)[-_./:]", r"(.+)[-_./:]", r"(.*?\d+)\D")
+_MOST_TRIED = 5  # This many suspects are compared, to choose the one to offer as the groups.
+
+# Gives a number for each row, equal for rows that no split may part. It is costly, so it is lazy.
+Units = Callable[[], np.ndarray]
 
 
 class _Suspect(NamedTuple):
+    """A column, or the part of it that `pattern` finds, that seems to be a group or a leak."""
+
     name: str
     codes: np.ndarray
     cause: str
@@ -27,11 +33,12 @@ class _Suspect(NamedTuple):
 
 def group_codes(cells: Cells, pattern: str | None = None) -> np.ndarray:
     """A number for each row's group: its label, or the part of that which `pattern` finds."""
-    if (blank := np.array(cells.words, object) == "").any():
+    blank = np.array(cells.words, object) == ""
+    if blank.any():
         row = cells.rows[blank[cells.codes].argmax()]
         raise refusal(f"Column {cells.name!r} names no group in row {row}. Fill it in.")
     try:
-        parts = _parts(cells.words, pattern)
+        parts = _group_names(cells.words, pattern)
     except re.error as error:
         raise refusal(f"The pattern {pattern!r} is not a regular expression: {error}.") from None
     if None in parts:
@@ -40,31 +47,43 @@ def group_codes(cells: Cells, pattern: str | None = None) -> np.ndarray:
     return pd.factorize(np.array(parts, object))[0][cells.codes]
 
 
-def _parts(words: list[str], pattern: str | None) -> list[str | None]:
+def _group_names(words: list[str], pattern: str | None) -> list[str | None]:
     """What the pattern's first bracket matches, or without one what all of it matches."""
-    parts: list[str | None] = list(words)
-    if pattern is not None:
-        found = map(re.compile(pattern).search, words)
-        parts = [match and match[min(1, match.re.groups)] for match in found]
-    return [part and part.casefold() for part in parts]  # Joining two groups is safe.
+    # Letter case is ignored, because joining two groups is safe and parting one is not.
+    if pattern is None:
+        return [word.casefold() for word in words]
+    compiled = re.compile(pattern)
+    bracket = 1 if compiled.groups else 0
+    names: list[str | None] = []
+    for word in words:
+        match = compiled.search(word)
+        name = match[bracket] if match else None
+        names.append(None if name is None else name.casefold())
+    return names
 
 
-def _codes(cells: Cells, pattern: str | None = None) -> np.ndarray:
+def _codes_or_nan(cells: Cells, pattern: str | None = None) -> np.ndarray:
     """As `group_codes`, with NaN for a row that names no group."""
-    codes = pd.factorize(np.array(_parts(cells.words, pattern), object))[0]
+    codes = pd.factorize(np.array(_group_names(cells.words, pattern), object))[0]
     return np.where(cells.gaps | (codes < 0), np.nan, codes)[cells.codes]
 
 
 def _joined(units: np.ndarray, codes: np.ndarray) -> np.ndarray:
     """The units, joined wherever they share a code."""
-    return folds.bind(units, np.where(np.isnan(codes), -1 - np.arange(len(codes)), codes))
+    own_codes = -1 - np.arange(len(codes))  # A row with no code is joined to nothing.
+    return folds.bind(units, np.where(np.isnan(codes), own_codes, codes))
 
 
-def _share_parted(codes: np.ndarray, units: Callable[[], np.ndarray]) -> float:
+def _has_repeats(codes: np.ndarray) -> bool:
+    return bool(pd.Series(codes).dropna().duplicated().any())
+
+
+def _share_in_several_units(codes: np.ndarray, units: Units) -> float:
     """The share of the rows whose code is also in another unit."""
-    if not pd.Series(codes).dropna().duplicated().any():
+    if not _has_repeats(codes):
         return 0.0
-    return float((pd.Series(units()).groupby(codes).transform("nunique") > 1).mean())
+    units_with_code = pd.Series(units()).groupby(codes).transform("nunique")
+    return float((units_with_code > 1).mean())
 
 
 class Inquiry:
@@ -89,7 +108,7 @@ class Inquiry:
         self.table, self.typed, self.outcome, self.groups = table, typed, outcome, groups
         self.kept = {table.names[position] for position in keep}
         self.names = list(typed.columns)
-        self.candidates = leaks.suspects(typed.values, outcome)
+        self.candidates = leaks.screen(typed.values, outcome)
 
     def settle(self, members: np.ndarray | None, y: np.ndarray) -> np.ndarray | None:
         """Adds its faults and notes to `typed`. Returns the groups, perhaps with rows joined."""
@@ -100,18 +119,24 @@ class Inquiry:
             copies = folds.copies([self.typed.values.T, *unread], [pd.factorize(y)[0]])
             return folds.bind(copies, members)
 
-        if suspects := list(self._suspects(units)):
+        suspects = list(self._suspects(units))
+        if suspects:
             self.typed.faults += self._faults(suspects, units())
         for cells in map(self.table.cells, self.typed.identifiers):
             # Where only some identifiers repeat, keeping those rows together costs nothing.
-            if named_as_identifier(cells.name) and _share_parted(_codes(cells), units):
-                members = _joined(np.arange(len(y)) if members is None else members, _codes(cells))
+            if not named_as_identifier(cells.name):
+                continue
+            codes = _codes_or_nan(cells)
+            if _share_in_several_units(codes, units) > 0:
+                members = _joined(np.arange(len(y)) if members is None else members, codes)
                 self.typed.notes.append(f"Rows that share a value of {cells.name!r} stay together.")
         return members
 
     def _faults(self, suspects: list[_Suspect], units: np.ndarray) -> list[Fault]:
+        """One fault that offers the best suspect as the groups, and one for each that is left."""
         if self.groups is not None:
-            choices = [s for s in suspects if s.name == self.table.names[self.groups]]
+            named = self.table.names[self.groups]
+            choices = [suspect for suspect in suspects if suspect.name == named]
         else:
             choices = suspects[:_MOST_TRIED]
         if not choices:
@@ -136,45 +161,61 @@ class Inquiry:
         ignore = remedy("to leave the column out", ignore=[name])
         return Fault(suspect.cause, [ignore, remedy("if it truly predicts", keep=[name])])
 
-    def _suspects(self, units: Callable[[], np.ndarray]) -> Iterator[_Suspect]:
+    def _suspects(self, units: Units) -> Iterator[_Suspect]:
         """The likeliest to name the groups come first."""
         own = [] if self.groups is None else [self.groups]
         for cells in map(self.table.cells, [*own, *self.typed.identifiers]):
-            if cells.name not in self.kept and (found := self._identifier(cells, units)):
-                yield found
-        values, columns = self.typed.values, list(self.typed.columns.values())
-        ordered = np.array([column.kind != "category" for column in columns])
-        found_at = set(leaks.leaking(values, ordered, self.outcome, units, self.candidates))
-        for at in self.candidates:  # With a name like cage_id, a few values are enough.
-            if named_as_identifier(self.names[at]) and self._fixes(values[at], units, 2):
-                found_at.add(at)
-        # A label or a whole number is likelier to name a group than a measurement is.
-        for at in sorted(found_at, key=lambda at: (np.any(values[at] % 1 > 0), ordered[at], at)):
-            if (name := self.names[at]) not in self.kept:
-                yield _Suspect(name, values[at], _leak(f"a value of {name!r}"))
+            suspect = None if cells.name in self.kept else self._suspect_identifier(cells, units)
+            if suspect is not None:
+                yield suspect
 
-    def _identifier(self, cells: Cells, units: Callable[[], np.ndarray]) -> _Suspect | None:
-        name, codes = cells.name, _codes(cells)
-        if named_as_identifier(name) and _share_parted(codes, units) > 0.5:
+        values = self.typed.values
+        is_quantity = np.array(
+            [column.kind != "category" for column in self.typed.columns.values()]
+        )
+        leaking = set(
+            leaks.leaking_columns(values, is_quantity, self.outcome, units, self.candidates)
+        )
+        for column in self.candidates:  # With a name like cage_id, a few values are enough.
+            is_named = named_as_identifier(self.names[column])
+            if is_named and self._determines_target(values[column], units, least=2):
+                leaking.add(column)
+
+        def rank(column: int) -> tuple[bool, bool, int]:
+            """A label or a whole number is likelier to name a group than a measurement is."""
+            has_fractions = bool(np.any(values[column] % 1 > 0))
+            return has_fractions, is_quantity[column], column
+
+        for column in sorted(leaking, key=rank):
+            name = self.names[column]
+            if name not in self.kept:
+                yield _Suspect(name, values[column], _leak_cause(f"a value of {name!r}"))
+
+    def _suspect_identifier(self, cells: Cells, units: Units) -> _Suspect | None:
+        name, codes = cells.name, _codes_or_nan(cells)
+        if named_as_identifier(name) and _share_in_several_units(codes, units) > 0.5:
             cause = f"Column {name!r} looks like an identifier, and its values repeat."
             return _Suspect(name, codes, cause)
-        if self._fixes(codes, units):
-            return _Suspect(name, codes, _leak(f"a value of {name!r}"))
-        for pattern in _PARTS:
+        if self._determines_target(codes, units):
+            return _Suspect(name, codes, _leak_cause(f"a value of {name!r}"))
+        for pattern in _GROUP_PATTERNS:
             example = re.match(pattern, cells.words[0])
-            if example and self._fixes(codes := _codes(cells, pattern), units):
+            if example is None:
+                continue
+            codes = _codes_or_nan(cells, pattern)
+            if self._determines_target(codes, units):
                 shared = f"the start of {name!r}, such as {example[1]!r} in {cells.words[0]!r},"
-                return _Suspect(name, codes, _leak(shared), pattern)
+                return _Suspect(name, codes, _leak_cause(shared), pattern)
         return None
 
-    def _fixes(self, codes: np.ndarray, units: Callable[[], np.ndarray], least: int = FEW) -> bool:
-        if not pd.Series(codes).dropna().duplicated().any():
+    def _determines_target(self, codes: np.ndarray, units: Units, least: int = FEW) -> bool:
+        if not _has_repeats(codes):
             return False
-        found = leaks.repeats(codes, self.outcome, units(), least)
-        return bool(found and found.fix(tests=1 + len(self.typed.identifiers)))
+        found = leaks.measure_repeats(codes, self.outcome, units(), least)
+        return bool(found and found.determine_target(tests=1 + len(self.typed.identifiers)))
 
 
-def _leak(shared: str) -> str:
+def _leak_cause(shared: str) -> str:
     return (
         f"Rows that share {shared} have alike targets far beyond chance, so it marks groups or "
         "leaks the target, and scores would be too good."

@@ -4,13 +4,11 @@ import re
 from pathlib import Path
 
 import numpy as np
-import pyarrow as pa
-import pyarrow.compute as pc
 
 from whiteout_jax.data.cells import Table
 from whiteout_jax.data.faults import refusal, remedy
-from whiteout_jax.data.grids import Grid
-from whiteout_jax.data.values import CURRENCY, GAPS, as_amount, as_text, is_number
+from whiteout_jax.data.grids import CellGrid
+from whiteout_jax.data.values import GAPS, as_amount, as_text, is_number
 
 _SUMMARY = re.compile(
     r"(grand |column |overall )?(totals?|sum|means?|average|avg|median|s\.?d|std\.?( ?dev)?|stdev"
@@ -19,98 +17,122 @@ _SUMMARY = re.compile(
     re.IGNORECASE,
 )
 _NEVER_A_NAME = re.compile(r"(grand )?(total|sum|mean|median|sd|std)", re.IGNORECASE)
-_MOST_FOOT_ROWS = 8
-_MOST_LOOKED_AT = 30  # Columns, or rows, that are enough to tell units or totals by.
+_MOST_SUMMARY_ROWS = 8
+_SAMPLE = 30  # This many columns, or rows, are enough to recognise units or totals.
 
 
-def below_title(path: Path, grid: Grid) -> Grid:
+def without_title(path: Path, grid: CellGrid) -> CellGrid:
     """The grid without its empty rows and its title, which has a cell or two in a table of many."""
     counts = grid.filled.sum(0) if len(grid.rows) else np.zeros(0)
-    if not (kept := counts > 0).any():
+    kept = counts > 0
+    if not kept.any():
         raise ValueError(f"{path} is empty.")
-    usual = int(np.median(counts[kept]))
+    usual_count = int(np.median(counts[kept]))
+    most_in_title = max(1, usual_count // 4)
     for row in np.flatnonzero(kept)[:-1]:
-        is_title = counts[row] <= max(1, usual // 4) < usual - (grid.widths[row] == 2)
-        if not is_title or is_number(grid.row(row)[0]):
+        # Over two columns, one name and one blank is a header, as pandas writes it.
+        may_be_header = usual_count - (grid.widths[row] == 2) <= most_in_title
+        if counts[row] > most_in_title or may_be_header or is_number(grid.row(row)[0]):
             break
         kept[row] = False
     return grid.only(kept)
 
 
-def require_equal_rows(path: Path, grid: Grid, stop: int) -> None:
+def require_equal_rows(path: Path, grid: CellGrid, stop: int) -> None:
     """Each row before `stop` needs the first row's cells, and any more must be empty."""
     width = grid.widths[0]
-    short = grid.widths < width - (not grid.filled[width - 1, 0])
-    if (uneven := (short | grid.filled[width:].any(0))[:stop]).any():
-        row = uneven.argmax()
-        is_first_odd = 2 * uneven.sum() >= stop
-        raise refusal(
-            f"{path}: row {grid.rows[row]} has {grid.widths[row]} cells, but row {grid.rows[0]} "
-            f"has {width}.{'' if is_first_odd else ' Mend that row.'}",
-            *[remedy("if the table starts lower", skip_rows=int(grid.rows[0]))] * int(is_first_odd),
-        )
+    ends_with_blank = not grid.filled[width - 1, 0]
+    too_short = grid.widths < width - ends_with_blank
+    too_long = grid.filled[width:].any(0)
+    uneven = (too_short | too_long)[:stop]
+    if not uneven.any():
+        return
+    row = uneven.argmax()
+    cause = (
+        f"{path}: row {grid.rows[row]} has {grid.widths[row]} cells, but row {grid.rows[0]} "
+        f"has {width}."
+    )
+    if 2 * uneven.sum() >= stop:  # So it is the first row that is odd.
+        raise refusal(cause, remedy("if the table starts lower", skip_rows=int(grid.rows[0])))
+    raise refusal(f"{cause} Mend that row.")
 
 
-def has_units(grid: Grid) -> bool:
+def _filled_cells(grid: CellGrid, column: int, start: int, stop: int) -> list[object]:
+    return [cell for cell in grid.column(column, start, stop) if cell != ""]
+
+
+def has_units(grid: CellGrid) -> bool:
     """Whether the row under the header has no number, but words above the columns of numbers."""
     if len(grid.rows) < 3:
         return False
     cells = grid.row(1)
     if any(not isinstance(cell, str) or is_number(cell) for cell in cells):
         return False
-    if len(cells) > 1 and all(re.fullmatch("[-–]+", as_text(cell)) for cell in cells):
+    words = [as_text(cell) for cell in cells]
+    if len(words) > 1 and all(re.fullmatch("[-–]+", word) for word in words):
         return True  # No column has a unit.
-    worded = [at for at, cell in enumerate(cells) if as_text(cell).casefold() not in GAPS]
-    above_numbers = []
-    for at in worded[:_MOST_LOOKED_AT]:
-        below = [cell for cell in grid.column(at, 2, 2 + _MOST_LOOKED_AT) if cell != ""]
-        if cells[at] in below:  # A label like those below it, so this row is data.
+    with_word = [column for column, word in enumerate(words) if word.casefold() not in GAPS]
+    words_above_numbers = 0
+    for column in with_word[:_SAMPLE]:
+        below = _filled_cells(grid, column, 2, 2 + _SAMPLE)
+        if cells[column] in below:  # A label like those below it, so this row is data.
             return False
-        above_numbers.append(2 * sum(map(is_number, below)) > len(below))
-        if at == 0 and not above_numbers[0] and not re.match(r"(?i)[(\[]|unit", as_text(cells[0])):
+        if 2 * sum(map(is_number, below)) > len(below):
+            words_above_numbers += 1
+        elif column == 0 and not re.match(r"(?i)[(\[]|unit", words[0]):
             return False  # A row with a name of its own, such as the classes in a table of genes.
-    return sum(above_numbers) >= max(1, min(2, len(worded)))
+    return words_above_numbers >= (2 if len(with_word) > 1 else 1)
 
 
-def foot(path: Path, grid: Grid, start: int, mark: str) -> int:
-    """The position of the first row of totals, means or footnotes, or else the number of rows."""
-    stop = len(grid.rows)
-    while stop > start + 1 and _is_footnote(grid, stop - 1):
-        stop -= 1
-    top = stop
-    while top > max(start + 2, stop - _MOST_FOOT_ROWS) and _summary_label(grid, start, top - 1):
-        top -= 1
+def footer_start(path: Path, grid: CellGrid, start: int, mark: str) -> int:
+    """The position of the first row of totals, means or footnotes, or else the number of rows.
+
+    The data begin at the row `start`, and `mark` is the decimal mark.
+    """
+    first_note = len(grid.rows)
+    while first_note > start + 1 and _is_footnote(grid, first_note - 1):
+        first_note -= 1
+    first_summary = first_note
+    earliest = max(start + 2, first_note - _MOST_SUMMARY_ROWS)
+    while first_summary > earliest and _summary_label(grid, start, first_summary - 1):
+        first_summary -= 1
+
     # A label proves nothing, since "Average" may be a quality. The arithmetic must agree.
-    if any(_sums_up(grid, start, top, row, mark) for row in range(top, stop)):
-        return top
-    for row in range(top, stop):
+    labelled_rows = range(first_summary, first_note)
+    if any(_sums_up(grid, start, first_summary, row, mark) for row in labelled_rows):
+        return first_summary
+    for row in labelled_rows:
         label = _summary_label(grid, start, row) or ""
-        above = [cell for cell in grid.column(grid.row(row).index(label), start, top) if cell != ""]
-        if _NEVER_A_NAME.match(label) and len(set(above)) == len(above):  # So it is no category.
+        above = _filled_cells(grid, grid.row(row).index(label), start, first_summary)
+        holds_categories = len(set(above)) < len(above)
+        if _NEVER_A_NAME.match(label) and not holds_categories:
             raise ValueError(
                 f"{path}: row {grid.rows[row]} is labelled {label!r}, so it seems to be a summary "
                 "of the rows above it. Delete it, or rename it if it is data."
             )
-    return stop - 1 if _is_unlabelled_summary(grid, start, stop - 1, mark) else stop
+    if _is_unlabelled_summary(grid, start, first_note - 1, mark):
+        return first_note - 1
+    return first_note
 
 
-def _is_footnote(grid: Grid, row: int) -> bool:
+def _is_footnote(grid: CellGrid, row: int) -> bool:
+    """Whether the row is a single cell of prose, in the first of three or more columns."""
     if grid.filled[:, row].sum() > 1 or grid.filled[:, 0].sum() < 3:
         return False
     text = as_text(grid.row(row)[grid.filled[:, 0].argmax()])
     return bool(re.search(r"\D{3} \D*\w|: ", text))
 
 
-def _summary_label(grid: Grid, start: int, row: int) -> str | None:
+def _summary_label(grid: CellGrid, start: int, row: int) -> str | None:
     """A word like "Total" in the row, unless it is in a row above too, and so a category."""
-    for at, cell in enumerate(grid.row(row)):
+    for column, cell in enumerate(grid.row(row)):
         is_label = isinstance(cell, str) and _SUMMARY.fullmatch(cell)
-        if is_label and cell not in grid.column(at, start, row):
+        if is_label and cell not in grid.column(column, start, row):
             return str(cell)
     return None
 
 
-def _numbers(grid: Grid, column: int, start: int, stop: int, mark: str) -> np.ndarray:
+def _numbers(grid: CellGrid, column: int, start: int, stop: int, mark: str) -> np.ndarray:
     """The finite numbers in part of a column."""
     frame = grid.frame([column], start, stop)
     frame.attrs["decimal"] = mark
@@ -118,7 +140,7 @@ def _numbers(grid: Grid, column: int, start: int, stop: int, mark: str) -> np.nd
     numbers = table.numbers[0]
     if not table.plain[0]:
         cells = table.cells(0)
-        numbers = np.array([a.value if a else np.nan for a in cells.amounts])[cells.codes]
+        numbers = cells.values[cells.codes]
     return numbers[np.isfinite(numbers)]
 
 
@@ -128,112 +150,49 @@ def _summarises(cell: object, above: np.ndarray, mark: str) -> bool:
     if not amount or len(above) < 2 or above.min() == above.max():
         return False
     decimals = len(np.format_float_positional(amount.value).partition(".")[2])
-    gaps = abs(amount.value - np.array([above.sum(), above.mean()]))
+    errors = abs(amount.value - np.array([above.sum(), above.mean()]))
     rounding = min(0.51 * 10.0**-decimals, above.std() / 10)
-    return bool(gaps.min() <= rounding + 1e-9 * abs(amount.value))
+    return bool(errors.min() <= rounding + 1e-9 * abs(amount.value))
 
 
-def _sums_up(grid: Grid, start: int, stop: int, row: int, mark: str) -> bool:
+def _sums_up(grid: CellGrid, start: int, stop: int, row: int, mark: str) -> bool:
+    """Whether `row` holds formulas, or sums or means of the rows from `start` to `stop`."""
     cells = grid.row(row)
     if any(as_text(cell).startswith("=") for cell in cells):
         return True
-    columns = [at for at, cell in enumerate(cells) if as_amount(cell, mark)][:5]
-    agree = [_summarises(cells[at], _numbers(grid, at, start, stop, mark), mark) for at in columns]
-    is_short = len(_summary_label(grid, start, row) or "") < 3  # N may be a name.
-    return any(agree) and (all(agree) or not is_short)
+    numeric = [column for column, cell in enumerate(cells) if as_amount(cell, mark)]
+    agreements = []
+    for column in numeric[:5]:
+        above = _numbers(grid, column, start, stop, mark)
+        agreements.append(_summarises(cells[column], above, mark))
+    if len(_summary_label(grid, start, row) or "") < 3:  # N may be a name, so it needs more proof.
+        return bool(agreements) and all(agreements)
+    return any(agreements)
 
 
-def _is_unlabelled_summary(grid: Grid, start: int, row: int, mark: str) -> bool:
+def _is_unlabelled_summary(grid: CellGrid, start: int, row: int, mark: str) -> bool:
     """Whether the row has no category, and its numbers are all sums or means, and not all round."""
-    cells = grid.row(row)
-    filled = [at for at, cell in enumerate(cells) if cell != ""]
-    looked_at = sorted({*filled[:_MOST_LOOKED_AT], filled[-1]})
-    columns = [at for at in looked_at if as_amount(cells[at], mark)]
-    words = set(looked_at) - set(columns)
-    if row - start < 3 or any(cells[at] in grid.column(at, start, row) for at in words):
+    if row - start < 3:
         return False
-    agreeing = 0
-    for at in columns:
-        above = _numbers(grid, at, start, row, mark)
-        if len(above) and above.min() < above.max():
-            if not _summarises(cells[at], above, mark):
-                return False
-            # The centre of a designed experiment is a mean too, but a round one or a repeated one.
-            (value,) = _numbers(grid, at, row, row + 1, mark)
-            agreeing += value not in above and (value % 0.5 > 0 or value > above.max())
-    return agreeing >= len(words) + (1 if len(filled) < grid.filled[:, 0].sum() else 2)
+    cells = grid.row(row)
+    filled = [column for column, cell in enumerate(cells) if cell != ""]
+    sample = sorted({*filled[:_SAMPLE], filled[-1]})
+    numeric = [column for column in sample if as_amount(cells[column], mark)]
+    textual = [column for column in sample if column not in numeric]
+    if any(cells[column] in grid.column(column, start, row) for column in textual):
+        return False
 
-
-def _cells_with(text: pa.ChunkedArray, mark: str) -> pa.ChunkedArray:
-    buffers = (np.frombuffer(chunk.buffers()[2] or b"", np.uint8) for chunk in text.chunks)
-    if not any(ord(mark) in characters for characters in buffers):  # Far quicker than by cell.
-        return text[:0]
-    return text.filter(pc.match_substring(text, mark))
-
-
-def _numbers_with(text: pa.ChunkedArray, mark: str) -> tuple[pa.ChunkedArray, pa.ChunkedArray]:
-    """The numbers that show `mark` to be the decimal mark, and those with it that show nothing."""
-    other = "." if mark == "," else ","
-    cells = _cells_with(text, mark)
-
-    def matching(digits: str) -> pa.ChunkedArray:
-        unit = rf"( ?(%|{CURRENCY}|°?[A-Za-zµ/]+))?"
-        return pc.match_substring_regex(cells, rf"^\(?[+−-]?({CURRENCY} ?-?)?{digits}{unit}\)?$")
-
-    decimal = matching(rf"(\d*|\d{{1,3}}([{other} '\x{{a0}}]\d{{3}})+)[{mark}]\d+([eE][+-]?\d+)?")
-    unclear = matching(rf"[1-9]\d{{0,2}}[{mark}]\d{{3}}")
-    return cells.filter(pc.and_not(decimal, unclear)), cells.filter(unclear)
-
-
-def decimal_mark(grid: Grid, usual: str | None) -> str | None:
-    """The decimal mark, or None if the file has nothing that depends on it.
-
-    A number like 1,234 or 1.234 can be read both ways, so the other numbers must decide.
-    """
-    commas, unclear_commas = _numbers_with(grid.text, ",")
-    if not (len(commas) or len(unclear_commas) or grid.separator == ";" or usual == ","):
-        return "." if _has_millions(grid.text, ",") else None
-    points, unclear_points = _numbers_with(grid.text, ".")
-    if usual == "," and not len(commas):
-        commas = unclear_commas
-    if len(commas) and len(points):
-        because = f", as the table also holds {points[0].as_py()!r}"
-        raise _undecided(commas[0], usual or ".", because)
-    if len(commas) or len(points):
-        return "," if len(commas) else "."
-    if _has_millions(grid.text, ",") or _has_millions(grid.text, "."):
-        return "." if _has_millions(grid.text, ",") else ","
-    if len(unclear_commas):
-        is_money = re.search("[$£]", unclear_commas[0].as_py())
-        if grid.separator == "," and (is_money or _beside_hundreds(grid, unclear_commas)):
-            return "."
-        raise _undecided(unclear_commas[0], usual or ("," if grid.separator == ";" else "."))
-    if len(unclear_points) and (usual == "," or _beside_hundreds(grid, unclear_points)):
-        if usual is None:
-            return ","
-        raise _undecided(unclear_points[0], "." if grid.separator == "," else usual)
-    return "." if len(unclear_points) else None
-
-
-def _has_millions(text: pa.ChunkedArray, mark: str) -> bool:
-    """Whether a number has the mark twice, as in 1,234,567. An IP address has it three times."""
-    pattern = rf"^\D{{0,4}}[1-9]\d{{0,2}}([{mark}]\d{{3}}){{2}}\D{{0,4}}$"
-    return bool(pc.any(pc.match_substring_regex(_cells_with(text, mark), pattern)).as_py())
-
-
-def _beside_hundreds(grid: Grid, unclear: pa.ChunkedArray) -> bool:
-    """Whether some column mixes numbers like 1.234 with whole ones like 980."""
-    hundreds = pc.match_substring_regex(grid.text, r"^\D{0,4}[1-9]\d{1,2}\D{0,4}$")
-    both = [pc.is_in(grid.text, unclear), hundreds]
-    cells = [found.to_numpy(zero_copy_only=False).reshape(grid.filled.shape) for found in both]
-    return bool((cells[0].any(1) & cells[1][:, 1:].any(1)).any())
-
-
-def _undecided(cell: pa.Scalar, likelier: str, because: str = "") -> ValueError:
-    text = cell.as_py()
-    marks = [likelier, "." if likelier == "," else ","]
-    return refusal(
-        f"The {'comma' if ',' in text else 'point'} in {text!r} may mark decimals or thousands"
-        f"{because}.",
-        *(remedy(f"if a half is 0{mark}5", decimal=mark) for mark in marks),
-    )
+    evidence = 0
+    for column in numeric:
+        above = _numbers(grid, column, start, row, mark)
+        if not len(above) or above.min() == above.max():
+            continue
+        if not _summarises(cells[column], above, mark):
+            return False
+        # The centre of a designed experiment is a mean too, but a round one or a repeated one.
+        (value,) = _numbers(grid, column, row, row + 1, mark)
+        is_round = value % 0.5 == 0 and value <= above.max()
+        if not is_round and value not in above:
+            evidence += 1
+    has_blanks = len(filled) < grid.filled[:, 0].sum()
+    return evidence >= len(textual) + (1 if has_blanks else 2)

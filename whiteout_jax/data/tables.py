@@ -11,8 +11,9 @@ import pandas as pd
 from whiteout_jax.data import layout, limits
 from whiteout_jax.data.binary_files import parquet_frame, sheet_grid
 from whiteout_jax.data.cells import transposed
+from whiteout_jax.data.decimals import decimal_mark
 from whiteout_jax.data.faults import refusal, remedy
-from whiteout_jax.data.grids import Grid
+from whiteout_jax.data.grids import CellGrid
 from whiteout_jax.data.text_files import text_grid
 from whiteout_jax.data.values import as_text, is_number
 
@@ -21,19 +22,23 @@ _WORKBOOKS = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods")
 
 @dataclasses.dataclass(frozen=True)
 class Format:
-    """How to read a file. What is None is inferred, where that is safe.
+    """How to read a file. An option that is None is inferred, where that is safe.
 
     Attributes:
         sheet: A workbook's sheet, by name or by number from 1.
         header: Whether the first row names the columns. If not, they are "1", "2", and so on.
         decimal: The decimal mark.
         skip_rows: Rows to skip at the top.
-        encoding: Of a text file.
+        encoding: The encoding of a text file.
         missing: More words that mean a missing value.
         usual_decimal: The mark in related files. A file that is not clearly otherwise is refused,
             rather than read with the other mark.
         transpose: Whether the file has a row for each feature and a column for each sample.
         day_first: Whether 01/02/2024 is in February.
+
+    Examples:
+        >>> Format(sheet="Results", decimal=",", missing="n.d.").missing
+        ('n.d.',)
     """
 
     sheet: str | None = None
@@ -73,34 +78,35 @@ def read_table(
         expected: Names that, if found in the first row, show that it is a header.
         most_rows: A file with more rows is refused without being read to its end.
 
-    >>> import pathlib, tempfile
-    >>> with tempfile.TemporaryDirectory() as folder:
-    ...     path = pathlib.Path(folder, "agents.csv")
-    ...     _ = path.write_text("agent;height\\n007;1,83\\n")
-    ...     read_table(path).to_dict("index")
-    {2: {'agent': '007', 'height': '1,83'}}
+    Returns:
+        A data frame of rows x columns, without any title, row of units or totals. Its `attrs`
+        hold the decimal mark and the other conventions that typing the columns needs.
+
+    Raises:
+        ValueError: If the file can be read in two ways, is damaged, or is past a limit.
+
+    Examples:
+        >>> import pathlib, tempfile
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     path = pathlib.Path(folder, "agents.csv")
+        ...     _ = path.write_text("agent;height\\n007;1,83\\n")
+        ...     read_table(path).to_dict("index")
+        {2: {'agent': '007', 'height': '1,83'}}
     """
     path, form = Path(path), form or Format()
     if not path.is_file():
         raise FileNotFoundError(f"There is no file {path}.")
-    if (size := path.stat().st_size) > limits.MOST_BYTES:
+    size = path.stat().st_size
+    if size > limits.MOST_BYTES:
         most = limits.MOST_BYTES >> 20
         raise ValueError(f"{path} has {size >> 20} MiB, and the limit is {most} MiB.")
-    suffix, notes = path.suffix.lower(), list[str]()
     mark: str | None = form.decimal
-    if suffix in (".parquet", ".pq"):
+    notes: list[str] = []
+    if path.suffix.lower() in (".parquet", ".pq"):
         frame = _from_parquet(parquet_frame(path, most_rows), form)
     else:
-        if suffix in _WORKBOOKS:
-            grid = sheet_grid(path, form.sheet, form.skip_rows, most_rows)
-        else:
-            widest = most_rows if form.transpose else limits.MOST_COLUMNS
-            grid = text_grid(path, form.encoding, form.skip_rows, most_rows, widest)
-        grid = layout.below_title(path, grid)
-        if form.transpose:
-            layout.require_equal_rows(path, grid, len(grid.rows))
-            grid = layout.below_title(path, grid.transposed())
-        mark = mark or layout.decimal_mark(grid, form.usual_decimal)
+        grid = _read_grid(path, form, most_rows)
+        mark = mark or decimal_mark(grid, form.usual_decimal)
         frame, notes = _from_grid(path, grid, form, expected, mark or ".", most_rows)
     attrs = {"decimal": mark, "missing": form.missing, "day_first": form.day_first, "notes": notes}
     # pandas copies these for every column that it hands out, so they hold only what is unusual.
@@ -108,8 +114,23 @@ def read_table(
     return frame
 
 
+def _read_grid(path: Path, form: Format, most_rows: int) -> CellGrid:
+    """The cells of a workbook or a text file, from the header on, with a row for each sample."""
+    if path.suffix.lower() in _WORKBOOKS:
+        grid = sheet_grid(path, form.sheet, form.skip_rows, most_rows)
+    else:
+        most_columns = most_rows if form.transpose else limits.MOST_COLUMNS
+        grid = text_grid(path, form.encoding, form.skip_rows, most_rows, most_columns)
+    grid = layout.without_title(path, grid)
+    if form.transpose:
+        layout.require_equal_rows(path, grid, len(grid.rows))
+        grid = layout.without_title(path, grid.transposed())
+    return grid
+
+
 def _from_parquet(frame: pd.DataFrame, form: Format) -> pd.DataFrame:
-    frame = frame.reset_index() if any(frame.index.names) else frame
+    if any(frame.index.names):
+        frame = frame.reset_index()
     if form.transpose:
         first = frame.columns[0]
         frame = frame.set_index(first).T.rename_axis(first).infer_objects().reset_index()
@@ -117,24 +138,27 @@ def _from_parquet(frame: pd.DataFrame, form: Format) -> pd.DataFrame:
 
 
 def _from_grid(
-    path: Path, grid: Grid, form: Format, expected: Sequence[str], mark: str, most_rows: int
+    path: Path, grid: CellGrid, form: Format, expected: Sequence[str], mark: str, most_rows: int
 ) -> tuple[pd.DataFrame, list[str]]:
-    start, notes = int(form.header is not False), []
-    if start and layout.has_units(grid):
+    """The rows of data as a frame, and notes on the rows that were left out."""
+    notes = []
+    has_header = form.header is not False
+    start = 1 if has_header else 0
+    if has_header and layout.has_units(grid):
         notes.append(f"Row {grid.rows[1]} holds units, and was left out.")
         start += 1
-    stop = layout.foot(path, grid, start, mark)
+    stop = layout.footer_start(path, grid, start, mark)
     if stop < len(grid.rows):
         notes.append(
             f"From row {grid.rows[stop]} on are totals, means or notes. They were left out."
         )
     layout.require_equal_rows(path, grid, stop)
-    if form.header is False:
+    if has_header:
+        columns = np.flatnonzero(grid.filled[:, :stop].any(1))
+        names = _column_names(path, grid, columns, form, expected)
+    else:
         columns = np.arange(grid.widths[0])
         names = [str(column + 1) for column in columns]
-    else:
-        columns = np.flatnonzero(grid.filled[:, :stop].any(1))
-        names = _names(path, grid, columns, form, expected)
     if start >= stop:
         raise ValueError(f"{path} has a header and no rows.")
     limits.require_size(stop - start, len(columns), most_rows)
@@ -143,31 +167,40 @@ def _from_grid(
     return frame, notes
 
 
-def _names(
-    path: Path, grid: Grid, columns: np.ndarray, form: Format, expected: Sequence[str]
+def _column_names(
+    path: Path, grid: CellGrid, columns: np.ndarray, form: Format, expected: Sequence[str]
 ) -> list[str]:
-    header, top = grid.row(0), int(grid.rows[0])
+    header, header_number = grid.row(0), int(grid.rows[0])
     names = [as_text(header[column]) for column in columns.tolist()]
-    wanted = {name.casefold() for name in expected}
-    found = any(name.casefold() in wanted and not is_number(name) for name in names)
-    if wanted and not found and not form.transpose and form.header is None:
-        first_column = {as_text(cell).casefold() for cell in grid.column(columns[0], 1)}
-        if inside := sorted(name for name in wanted & first_column if not is_number(name)):
-            raise transposed(f"{path} has {inside[0]!r} in its first column, not in its header")
-    sample = names[:: len(names) // 100 + 1]
-    if form.header is None and not found and 2 * sum(map(is_number, sample)) >= len(sample):
-        raise refusal(
-            f"{path}: row {top} is mostly numbers.",
-            remedy(f"if it is data (the columns are then 1 to {len(names)})", header=False),
-            remedy("if it names the columns", header=True),
-        )
+    wanted = {name.casefold() for name in expected if not is_number(name)}
+    if form.header is None and not any(name.casefold() in wanted for name in names):
+        if wanted and not form.transpose:
+            _require_not_in_column(path, grid.column(columns[0], 1), wanted)
+        sample = names[:: len(names) // 100 + 1]
+        if 2 * sum(map(is_number, sample)) >= len(sample):
+            raise refusal(
+                f"{path}: row {header_number} is mostly numbers.",
+                remedy(f"if it is data (the columns are then 1 to {len(names)})", header=False),
+                remedy("if it names the columns", header=True),
+            )
     if not names[0]:  # As pandas and R leave it.
         names[0] = "Unnamed: 0" if "index" in names else "index"
     if "" in names:
         column = columns[names.index("")]
+        first_filled = grid.filled[column].argmax()
+        remedies = []
+        if grid.filled[column, 1]:
+            remedies.append(remedy("if the table starts lower", skip_rows=header_number))
         raise refusal(
-            f"{path}: column {column + 1} has no name in row {top}, but has a value in row "
-            f"{grid.rows[grid.filled[column].argmax()]}. Name it, or clear it.",
-            *[remedy("if the table starts lower", skip_rows=top)] * int(grid.filled[column, 1]),
+            f"{path}: column {column + 1} has no name in row {header_number}, but has a value in "
+            f"row {grid.rows[first_filled]}. Name it, or clear it.",
+            *remedies,
         )
     return names
+
+
+def _require_not_in_column(path: Path, first_column: list[object], names: set[str]) -> None:
+    """Refuses a table that has the expected names down its side, and so is transposed."""
+    found = names & {as_text(cell).casefold() for cell in first_column}
+    if found:
+        raise transposed(f"{path} has {min(found)!r} in its first column, not in its header")

@@ -21,35 +21,57 @@ _MOST_NUMBERED_CLASSES = 20
 
 
 def read_target(
-    table: Table, at: int, task: Task | None, as_written: bool
+    table: Table, position: int, task: Task | None, as_written: bool
 ) -> tuple[np.ndarray, Task]:
-    """Each row's quantity or label, which is NaN or None where it is missing."""
-    is_text = as_written or table.padded[at] or table.is_categorical(at)
-    numbers = None
-    if table.plain[at] and (task == "regression" or not is_text):
-        numbers = table.numbers[at].copy()
-    elif task == "regression" or (not is_text and holds_numbers(table.cells(at), as_target=True)):
-        numbers = table.cells(at).numbers()[0]
+    """Each row's quantity or label, which is NaN or None where it is missing, and the task."""
+    numbers = _as_numbers(table, position, task, as_written)
     if numbers is not None:
-        known = numbers[~np.isnan(numbers)]
-        if not len(known):
-            raise refusal(f"Column {table.names[at]!r} has no values to learn.")
-        count, is_whole = len(pd.unique(known)), not (known % 1).any()
-        is_few = count <= min(_MOST_NUMBERED_CLASSES, len(known) / 4)
-        if task is None and is_few and not is_whole:  # 1.1 beside 1.10 shows that they are labels.
-            is_whole = (~table.cells(at).gaps).sum() > count
-        if task == "regression" or (task is None and count > 2 and not (is_few and is_whole)):
+        if np.isnan(numbers).all():
+            raise refusal(f"Column {table.names[position]!r} has no values to learn.")
+        if task == "regression" or (task is None and not _are_classes(table, position, numbers)):
             return numbers, "regression"
-    labels = _class_labels(table.cells(at), as_written, numbers)
+    labels = _class_labels(table.cells(position), as_written, numbers)
     require_classes(len(set(labels) - {None}))
     return labels, "classification"
 
 
+def _as_numbers(
+    table: Table, position: int, task: Task | None, as_written: bool
+) -> np.ndarray | None:
+    """The target as numbers, or None if it is text."""
+    is_text = as_written or table.padded[position] or table.is_categorical(position)
+    if is_text and task != "regression":
+        return None
+    if table.plain[position]:
+        return table.numbers[position].copy()
+    cells = table.cells(position)
+    if task == "regression" or holds_numbers(cells, as_target=True):
+        return cells.numbers()[0]
+    return None
+
+
+def _are_classes(table: Table, position: int, numbers: np.ndarray) -> bool:
+    """Whether a target's numbers are the names of classes, and no quantity."""
+    known = numbers[~np.isnan(numbers)]
+    count = len(pd.unique(known))
+    if count <= 2:
+        return True
+    if count > min(_MOST_NUMBERED_CLASSES, len(known) / 4):
+        return False
+    if not (known % 1).any():
+        return True
+    spellings = (~table.cells(position).gaps).sum()
+    return bool(spellings > count)  # 1.1 beside 1.10 shows that they are labels.
+
+
 def _class_labels(cells: Cells, as_written: bool, numbers: np.ndarray | None) -> np.ndarray:
-    if numbers is not None:  # pandas writes the class 1 as 1.0 in a column with gaps.
-        is_whole = not (numbers % 1 > 0).any()
-        words = [re.sub(r"[.,]0+$", "", word) if is_whole else word for word in cells.words]
-        return np.where(np.isnan(numbers), np.array(None), np.array(words, object)[cells.codes])
+    if numbers is not None:
+        words = cells.words
+        if not (numbers % 1 > 0).any():  # pandas writes the class 1 as 1.0 in a column with gaps.
+            words = [re.sub(r"[.,]0+$", "", word) for word in words]
+        numbered = np.array(words, object)[cells.codes]
+        numbered[np.isnan(numbers)] = None
+        return numbered
     unknown = {""} if as_written else MISSING
     labels = [None if word.casefold() in unknown else word for word in cells.words]
     if not as_written:

@@ -15,7 +15,8 @@ import pandas as pd
 MISSING = frozenset(["", "na", "n/a", "#n/a", "<na>", "nan", "nat", "null", "?"])
 GAPS = MISSING | {"-", "--", "–", "—", ".", "none"}  # Among numbers, dates or answers.
 TICKS = frozenset("x✓✔☑√")
-YES, NO = frozenset(["true", "t", "yes", "y", "1"]), frozenset(["false", "f", "no", "n", "0"])
+YES = frozenset(["true", "t", "yes", "y", "1"])
+NO = frozenset(["false", "f", "no", "n", "0"])
 
 CURRENCY = r"(?:[A-Z]{0,2}[$€£¥₹₩₽₺]|USD|EUR|GBP|CHF|JPY|CNY|INR)"
 _WORD = r"[^\W\d_]{1,12}[23]?"
@@ -24,21 +25,24 @@ _AMOUNT = re.compile(
     r"(?P<digits>\d(?:[\d.,' ]*[\d.,])?|[.,]\d+)(?P<exponent>[eE][+-]?\d+)?"
     rf" ?(?P<after>[%‰]|°[CF]?|{CURRENCY}|/?{_WORD}(?:/{_WORD})*)?"
 )
+# For each decimal mark: digits that are plain, or grouped as in 1,234,567.8 or 12,34,567.8.
 _DIGITS = {
-    mark: re.compile(rf"(\d*|[1-9]\d{{0,2}}([{other}' ]\d{{2,3}})*[{other}' ]\d{{3}})(\{mark}\d*)?")
-    for mark, other in (".,", ",.")
+    ".": re.compile(r"(\d*|[1-9]\d{0,2}([,' ]\d{2,3})*[,' ]\d{3})(\.\d*)?"),
+    ",": re.compile(r"(\d*|[1-9]\d{0,2}([.' ]\d{2,3})*[.' ]\d{3})(,\d*)?"),
 }
 _CLOCK = re.compile(r"(\d{1,3}):([0-5]\d)(?::([0-5]\d(?:\.\d+)?))?")
 _LONGEST = 400  # Characters in a number or a date.
 
 _TIME = r"(?:(?:T|,? )\d{1,2}:\d\d.{0,20})?"
 _MONTH = r"(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]{0,6}\.?"
+# Dates that can be read in only one way: 2024-02-01, 2024-02, 1 Feb 2024 and Feb 1, 2024.
 _PLAIN_DATE = re.compile(
     rf"(?:[12]\d{{3}}([-/.])\d\d?\1\d\d?|[12]\d{{3}}-\d\d|\d\d?[- ]{_MONTH}[- ](?:\d\d){{1,2}}"
     rf"|(?:[a-z]{{3,9}}, )?{_MONTH}[- ](?:\d\d?,? )?\d{{4}}){_TIME}",
     re.IGNORECASE,
 )
-# With points and a short year, each part needs two digits: 1.2.10 is a version.
+# Dates like 01/02/2024. With points and a short year, each part needs two digits, since 1.2.10 is
+# a version.
 _YEAR_LAST = re.compile(
     rf"(?!\d\.\d+\.\d\d$|\d+\.\d\.\d\d$)(\d\d?)([-/.])(\d\d?)\2(\d{{4}}|\d\d)({_TIME})"
 )
@@ -47,6 +51,11 @@ _YEAR_LAST = re.compile(
 class Amount(NamedTuple):
     value: float
     unit: str = ""
+
+
+def other_mark(mark: str) -> str:
+    """The comma for the point, and the point for the comma."""
+    return "," if mark == "." else "."
 
 
 def as_text(cell: object) -> str:
@@ -76,7 +85,8 @@ def as_amount(cell: object, mark: str) -> Amount | None:
         return None
     if text.casefold().lstrip("+-") in ("inf", "infinity"):
         return Amount(float(text))
-    if clock := _CLOCK.fullmatch(text):
+    clock = _CLOCK.fullmatch(text)
+    if clock:
         hours, minutes, seconds = map(float, clock.groups("0"))
         return Amount(hours + minutes / 60 + seconds / 3600, "h:mm")
     if text.startswith("(") and text.endswith(")"):  # As accountants write a loss.
@@ -92,13 +102,18 @@ def as_amount(cell: object, mark: str) -> Amount | None:
     value = float(sign + digits + (found["exponent"] or ""))
     if unit == "%":
         value = float(decimal.Decimal(repr(value)) / 100)  # In binary, 0.7 / 100 is not 0.007.
-    return Amount(value, unit.removesuffix("s") if len(unit) > 3 else unit)  # 1 day, 2 days.
+    if len(unit) > 3:  # "1 day" and "2 days" have one unit.
+        unit = unit.removesuffix("s")
+    return Amount(value, unit)
 
 
 def is_number(cell: object) -> bool:
     """Whether the cell is a bare number, with either decimal mark."""
-    amounts = (as_amount(cell, mark) for mark in ".,")
-    return any(amount and not amount.unit and np.isfinite(amount.value) for amount in amounts)
+    for mark in ".,":
+        amount = as_amount(cell, mark)
+        if amount and not amount.unit and np.isfinite(amount.value):
+            return True
+    return False
 
 
 def as_days(words: Sequence[str], *, day_first: bool) -> np.ndarray:
@@ -117,7 +132,9 @@ def has_year_last(word: str, separators: str = "-/.") -> bool:
 
 
 def _year_first(word: str, day_first: bool) -> str | None:
-    if not (found := _YEAR_LAST.fullmatch(word)):
+    """The word as a date that pandas cannot misread, or None if it is no date."""
+    found = _YEAR_LAST.fullmatch(word)
+    if not found:
         return word if _PLAIN_DATE.fullmatch(word) else None
     month, _, day, year, time = found.groups()
     if day_first:
