@@ -1,46 +1,29 @@
 """Runs a converted model with its noise observed, replaced or reseeded."""
 
-import functools
-import inspect
 from collections.abc import Callable
-from typing import Any
 
 import jax
-import jax.numpy as jnp
 from flax import nnx
 from jax import Array
 
+from whiteout_jax.aliases import PyTree
 from whiteout_jax.nn.hook import Tap
 from whiteout_jax.nn.listing import noisy_layers
 from whiteout_jax.noise.sampling import derive
 
 
-def traced_leaves(tree: Any) -> tuple[list[Any], Callable[[list[Any]], Any]]:
-    """The arrays of a tree, and the function that puts others among its static leaves."""
+def traced_leaves(tree: PyTree) -> tuple[list[Array], Callable[[list[Array]], PyTree]]:
+    """The arrays of a tree, and a function that rebuilds the tree with others in their places."""
     leaves, structure = jax.tree.flatten(tree)
+    positions = [position for position, leaf in enumerate(leaves) if hasattr(leaf, "dtype")]
 
-    def rebuild(arrays: list[Any]) -> Any:
-        source = iter(arrays)
-        return jax.tree.unflatten(
-            structure, (next(source) if hasattr(a, "dtype") else a for a in leaves)
-        )
+    def rebuild(arrays: list[Array]) -> PyTree:
+        new_leaves = list(leaves)
+        for position, array in zip(positions, arrays, strict=True):
+            new_leaves[position] = array
+        return jax.tree.unflatten(structure, new_leaves)
 
-    return [leaf for leaf in leaves if hasattr(leaf, "dtype")], rebuild
-
-
-def compiled(function: Callable[..., Any]) -> Any:
-    """`function(model, *arrays)` as one program: op by op, a first call takes many times longer."""
-
-    @jax.jit
-    def pure(graph: nnx.GraphDef, state: nnx.State, arrays: list[Array | None]) -> Any:
-        return function(nnx.merge(graph, state, copy=True), *arrays)
-
-    @functools.wraps(function)
-    def call(*args: Any, **kwargs: Any) -> Any:
-        model, *rest = inspect.signature(function).bind(*args, **kwargs).args
-        return pure(*nnx.split(model), [a if a is None else jnp.asarray(a) for a in rest])
-
-    return call
+    return [leaves[position] for position in positions], rebuild
 
 
 def noisy_copy(

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -19,54 +20,91 @@ _LOGISTIC = (
     (0.203564128, 5.96732326),
     (0.0227025865, 11.8216793),
 )
-_HERMITE = np.polynomial.hermite_e.hermegauss(16)
-_LEGENDRE = np.polynomial.legendre.leggauss(12)
+_HERMITE_NODES, _HERMITE_WEIGHTS = np.polynomial.hermite_e.hermegauss(16)
+_LEGENDRE_NODES, _LEGENDRE_WEIGHTS = np.polynomial.legendre.leggauss(12)
 _TINY = 1e-12
 
 
 def gaussian_cdf(u: Array) -> Array:
-    """Φ(u), the activation of the jitter section (Eqn 17.20), which noise only rescales."""
+    """The standard normal CDF Φ(u) = (1 + erf(u / sqrt 2)) / 2, as an activation (Eqn 17.20).
+
+    The jitter section uses it because Gaussian noise only rescales its argument, on average.
+
+    Args:
+        u: Pre-activations, of any shape.
+
+    Returns:
+        Values between 0 and 1, in the same shape.
+
+    Examples:
+        >>> round(float(gaussian_cdf(1.0)), 3)
+        0.841
+    """
     return 0.5 + 0.5 * lax.erf(u * math.sqrt(0.5))
+
+
+def derivatives(function: Activation, u: Array) -> tuple[Array, Array, Array]:
+    """A function of a scalar, or of each element alone, with its first and second derivatives."""
+    ones = jnp.ones_like(u)
+
+    def value_and_slope(u: Array) -> tuple[Array, Array]:
+        return jax.jvp(function, (u,), (ones,))
+
+    (value, first), (_, second) = jax.jvp(value_and_slope, (u,), (ones,))
+    return value, first, second
 
 
 def _pdf(t: Array) -> Array:
     return jnp.exp(-0.5 * t * t) * (2 * math.pi) ** -0.5
 
 
-def _relu_parts(mean: Array, variance: Array) -> tuple[Array, Array, Array, Array]:
-    spread = jnp.sqrt(variance + _TINY)
-    t = jnp.clip(mean * (1 / spread), -9, 9)
-    above, density = gaussian_cdf(t), _pdf(t)
-    # The variance is arranged so that nothing large cancels where the unit is firmly on.
-    ratio = above + t * (t * above * (1 - above) + density * (1 - 2 * above)) - density * density
-    return mean * above + spread * density, variance * ratio, above, density * (1 / spread)
+class _ReluTerms(NamedTuple):
+    """The moments of relu(u), and two numbers about u that their derivatives need."""
+
+    mean: Array
+    variance: Array
+    chance_positive: Array
+    density_at_zero: Array
+
+
+def _relu_terms(mean: Array, variance: Array) -> _ReluTerms:
+    std = jnp.sqrt(variance + _TINY)
+    t = jnp.clip(mean * (1 / std), -9, 9)
+    cdf, pdf = gaussian_cdf(t), _pdf(t)
+    # This is arranged so that nothing large cancels where the unit is firmly on.
+    variance_ratio = cdf + t * (t * cdf * (1 - cdf) + pdf * (1 - 2 * cdf)) - pdf * pdf
+    return _ReluTerms(mean * cdf + std * pdf, variance * variance_ratio, cdf, pdf * (1 / std))
 
 
 @jax.custom_jvp
 def _relu(mean: Array, variance: Array) -> Moments:
-    return _relu_parts(mean, variance)[:2]
+    terms = _relu_terms(mean, variance)
+    return terms.mean, terms.variance
 
 
 @_relu.defjvp
 def _relu_jvp(primals: Moments, tangents: Moments) -> tuple[Moments, Moments]:
-    out, out_variance, above, at_zero = _relu_parts(*primals)
-    dmean, dvariance = tangents
-    return (out, out_variance), (
-        above * dmean + 0.5 * at_zero * dvariance,
-        2 * out * (1 - above) * dmean + (above - out * at_zero) * dvariance,
-    )
+    mean, variance, positive, at_zero = _relu_terms(*primals)
+    d_mean_in, d_variance_in = tangents
+    d_mean = positive * d_mean_in + 0.5 * at_zero * d_variance_in
+    d_variance = 2 * mean * (1 - positive) * d_mean_in + (positive - mean * at_zero) * d_variance_in
+    return (mean, variance), (d_mean, d_variance)
 
 
 def _gaussian_cdf(mean: Array, variance: Array) -> Moments:
-    # Φ(m)(1 - Φ(m)) - 2 T(m, a) is Owen's integral from a to 1, which has no cancellation.
-    m, low = mean / jnp.sqrt(1 + variance), 1 / jnp.sqrt(1 + 2 * variance)
-    half = (1 - low) / 2
-    squares = 1 + (1 - half[..., None] * (1 + _LEGENDRE[0])) ** 2
+    # The variance is Φ(m)(1 - Φ(m)) - 2 T(m, a), with Owen's T. That equals Owen's integral from
+    # a to 1, which has no cancellation, and is found here by Gauss-Legendre quadrature.
+    m = mean / jnp.sqrt(1 + variance)
+    a = 1 / jnp.sqrt(1 + 2 * variance)
+    half_width = (1 - a) / 2
+    points = 1 - half_width[..., None] * (1 + _LEGENDRE_NODES)
+    squares = 1 + points**2
     integrand = jnp.exp(-0.5 * (m * m)[..., None] * squares) / squares
-    return gaussian_cdf(m), half * (integrand * _LEGENDRE[1]).sum(-1) / math.pi
+    return gaussian_cdf(m), half_width * (integrand * _LEGENDRE_WEIGHTS).sum(-1) / math.pi
 
 
 def _sigmoid(mean: Array, variance: Array) -> Moments:
+    # The sigmoid is a mixture of normal CDFs, and the noise adds its variance to each of theirs.
     scales = [(share, 1 / jnp.sqrt(variance + own)) for share, own in _LOGISTIC]
     value = jnp.asarray(sum(share * gaussian_cdf(mean * scale) for share, scale in scales))
     slope = sum(share * scale * _pdf(mean * scale) for share, scale in scales)
@@ -74,13 +112,15 @@ def _sigmoid(mean: Array, variance: Array) -> Moments:
 
 
 def _tanh(mean: Array, variance: Array) -> Moments:
-    value, spread = _sigmoid(2 * mean, 4 * variance)
-    return 2 * value - 1, 4 * spread
+    sigmoid_mean, sigmoid_variance = _sigmoid(2 * mean, 4 * variance)  # tanh(u) = 2 σ(2u) - 1.
+    return 2 * sigmoid_mean - 1, 4 * sigmoid_variance
 
 
 def expected_softplus(mean: Array, variance: Array) -> Array:
     """E log(1 + exp(u)) for a normal u. Unlike quadrature, it holds at any variance."""
-    return jnp.asarray(sum(share * _relu(mean, variance + own)[0] for share, own in _LOGISTIC))
+    # softplus(u) is the mean of relu(u + l) over a logistic l, which is a mixture of normals.
+    terms = [share * _relu(mean, variance + own)[0] for share, own in _LOGISTIC]
+    return jnp.asarray(sum(terms))
 
 
 _CLOSED_FORMS: dict[Activation, Callable[[Array, Array], Moments]] = {
@@ -97,15 +137,22 @@ def has_closed_form(activation: Activation) -> bool:
 
 
 def activation_moments(activation: Activation, mean: Array, variance: Array) -> Moments:
-    """The mean and variance of `activation(u)` for u ~ N(mean, variance).
+    """The mean and variance of `activation(u)` for u ~ N(m, s²). It extends Eqn 17.21.
 
-    Exact for `jax.nn.relu` and `gaussian_cdf`, and within 1e-5 for the sigmoid. Any other
-    elementwise function gets 16 Gauss-Hermite nodes, which suit a smooth one and moderate noise.
+        E Φ(u)    = Φ(m / sqrt(1 + s²))
+        E relu(u) = m Φ(m / s) + s pdf(m / s)
+
+    Both moments are exact for `gaussian_cdf` and `jax.nn.relu`, and within 1e-5 for the sigmoid,
+    from which `jnp.tanh` is derived. Any other function gets 16 Gauss-Hermite nodes, which suit a
+    smooth function and moderate noise.
 
     Args:
         activation: A function that acts on each element alone.
-        mean: The means of u.
-        variance: Their variances.
+        mean: The means m, of any shape.
+        variance: The variances s², in a shape that broadcasts against them.
+
+    Returns:
+        The mean and the variance of the activation, each in the broadcast shape.
 
     Examples:
         >>> round(float(activation_moments(jax.nn.relu, 0.0, 1.0)[0]), 3)
@@ -114,8 +161,9 @@ def activation_moments(activation: Activation, mean: Array, variance: Array) -> 
     mean, variance = jnp.asarray(mean), jnp.asarray(variance)
     if activation in _CLOSED_FORMS:
         return _CLOSED_FORMS[activation](mean, variance)
-    nodes, weights = _HERMITE[0], _HERMITE[1] / _HERMITE[1].sum()
-    points = mean[..., None] + jnp.sqrt(variance + _TINY)[..., None] * nodes
+    weights = _HERMITE_WEIGHTS / _HERMITE_WEIGHTS.sum()
+    points = mean[..., None] + jnp.sqrt(variance + _TINY)[..., None] * _HERMITE_NODES
     values = jax.vmap(activation)(points.ravel()).reshape(points.shape)
-    value = (values * weights).sum(-1)
-    return value, ((values - value[..., None]) ** 2 * weights).sum(-1)
+    out_mean = (values * weights).sum(-1)
+    out_variance = ((values - out_mean[..., None]) ** 2 * weights).sum(-1)
+    return out_mean, out_variance

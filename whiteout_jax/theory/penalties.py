@@ -1,6 +1,5 @@
 """What noise adds to the loss of a generalised linear model (Lemma 1, Theorem 1, Corollary 1)."""
 
-import functools
 from typing import Literal
 
 import jax
@@ -8,6 +7,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
+from whiteout_jax.nn.compiled import call_compiled
 from whiteout_jax.noise.base import Noise, require_gaussian, safe_sqrt, widen
 from whiteout_jax.theory.moments import expected_softplus
 
@@ -21,7 +21,7 @@ def check_family(family: str) -> None:
 
 
 def expected_cumulant(family: Family, eta: Array, variance: Array, y: Array) -> Array:
-    """E A(η + s z) for each row, from rows x outputs. Only softmax reads `y`, for its pivot."""
+    """E A(η + s z) for each row, from rows x outputs. Only softmax reads the targets `y`."""
     if family == "softmax":
         return expected_log_partition(eta.T, y.T, variance.T)
     if family == "gaussian":
@@ -36,10 +36,10 @@ def expected_log_partition(
 ) -> Array:
     """E logsumexp of normal logits, classes x rows.
 
-    Each rival's contest with the labelled class is integrated exactly, to l_k = E softplus(margin),
-    and these are joined as they are without noise: log(1 + Σ (exp l_k - 1)). That is exact for two
-    classes. Unlike the quadratic form it does not collapse at large weights, which training would
-    exploit.
+    The margin of each other class k over the labelled one is integrated exactly, which gives
+    l_k = E softplus(margin). These are joined as they are without noise: log(1 + Σ (exp l_k - 1)).
+    That is exact for two classes. Unlike the quadratic form it does not collapse at large weights,
+    which training would exploit.
 
     Args:
         logits: The means.
@@ -47,20 +47,27 @@ def expected_log_partition(
         own: The variance of each logit's independent noise.
         shared: `(weight, variance)` of the independent units that feed all the logits.
     """
-    pivot = jax.nn.one_hot(jnp.argmax(shares, 0), len(logits), axis=0)
-    held = (pivot * logits).sum(0)
-    if len(logits) == 2:
-        passed_on = 0 if shared is None else (shared[0][1] - shared[0][0]) ** 2 @ shared[1]
-        return held + expected_softplus(logits.sum(0) - 2 * held, own.sum(0) + passed_on)
-    variance, covariance = own, jnp.zeros(())
+    classes = len(logits)
+    is_label = jax.nn.one_hot(jnp.argmax(shares, 0), classes, axis=0)
+    label_logit = (is_label * logits).sum(0)
+    if classes == 2:
+        margin_variance = own.sum(0)
+        if shared is not None:
+            weight, unit_variance = shared
+            margin_variance += (weight[1] - weight[0]) ** 2 @ unit_variance
+        return label_logit + expected_softplus(logits.sum(0) - 2 * label_logit, margin_variance)
+
+    variance, covariance_with_label = own, jnp.zeros(())
     if shared is not None:
-        weight, units = shared
-        variance = own + (weight * weight) @ units
-        covariance = weight @ (units * (weight.T @ pivot))
-    of_margin = jnp.maximum(variance + (pivot * variance).sum(0) - 2 * covariance, 0)
-    contests = expected_softplus(logits - held, of_margin) * (1 - pivot)
-    top = lax.stop_gradient(contests.max(0))
-    return held + top + jnp.log(jnp.exp(contests - top).sum(0) - (len(logits) - 1) * jnp.exp(-top))
+        weight, unit_variance = shared
+        variance = own + (weight * weight) @ unit_variance
+        covariance_with_label = weight @ (unit_variance * (weight.T @ is_label))
+    label_variance = (is_label * variance).sum(0)
+    margin_variance = jnp.maximum(variance + label_variance - 2 * covariance_with_label, 0)
+    losses = expected_softplus(logits - label_logit, margin_variance) * (1 - is_label)
+    largest = lax.stop_gradient(losses.max(0))  # Taken out, so that nothing overflows.
+    total = jnp.exp(losses - largest).sum(0) - (classes - 1) * jnp.exp(-largest)
+    return label_logit + largest + jnp.log(total)
 
 
 def _softmax_quadratic(noise: Noise, x: Array, w: Array, eta: Array) -> Array:
@@ -69,9 +76,12 @@ def _softmax_quadratic(noise: Noise, x: Array, w: Array, eta: Array) -> Array:
         return (p * (1 - p) * noise.variance(x, w)).sum() / 2
     if noise.drawn_per != "input":
         raise TypeError(f"The covariance of {type(noise).__name__} across classes is not known.")
+    # One input's draw moves all the logits together, and only their differences matter.
     amplitude = lax.stop_gradient(jnp.sign(w)) * safe_sqrt(noise.phi(w))
-    scatter = p @ (amplitude**2).T - (p @ amplitude.T) ** 2
-    return ((x * x if noise.multiplicative else 1) * scatter).sum() / 2
+    variance_over_classes = p @ (amplitude**2).T - (p @ amplitude.T) ** 2  # Rows x inputs.
+    if noise.multiplicative:
+        return (x * x * variance_over_classes).sum() / 2
+    return variance_over_classes.sum() / 2
 
 
 def glm_penalty(
@@ -83,10 +93,13 @@ def glm_penalty(
     family: Family,
     exact: bool = False,
 ) -> Array:
-    """R, the expected rise in the negative log-likelihood, summed over the rows of `x`.
+    """How much noise raises a linear model's negative log-likelihood (Lemma 1, Theorem 1, Eqn 7).
 
-    The paper's quadratic form is R = ½ Σ A''(η) s² (Eqn 7). It holds for small noise, and also for
-    dropout, shakeout and jitter, whose covariance across classes it includes.
+        R = Σ_i [E A(η_i + s_i z) - A(η_i)] ≈ ½ Σ_i A''(η_i) s_i²
+
+    Here A is the family's cumulant function, η_i = x_i·w + bias, s_i² is the variance that the
+    noise gives η_i, and z is a standard normal. The quadratic form on the right holds for small
+    noise. That includes dropout, shakeout and jitter, with their covariance across classes.
 
     Args:
         noise: Any noise with a `phi`.
@@ -94,8 +107,11 @@ def glm_penalty(
         w: A vector, or inputs x outputs.
         bias: The intercept.
         family: "gaussian" (of unit dispersion), "bernoulli", "poisson" or "softmax".
-        exact: Gives Σ [E A(η + s z) - A(η)] instead. That needs a `GaussianNoise`, unless the
-            family is Gaussian, and for softmax two classes.
+        exact: Whether to give the expectation itself, and not the quadratic form. Outside the
+            Gaussian family that needs a `GaussianNoise`, and for softmax it needs two classes.
+
+    Returns:
+        The scalar R, summed over the rows and the outputs.
 
     Examples:
         >>> from whiteout_jax import Whiteout
@@ -109,12 +125,11 @@ def glm_penalty(
         raise ValueError(f"x must be rows x inputs to match w, not {x.shape} for {w.shape}.")
     if family == "softmax" and w.size == len(w):
         raise ValueError("Softmax needs a column of w for each class. For one, use 'bernoulli'.")
-    return _glm_penalty(noise, x, w, jnp.asarray(bias), family, exact)
+    return call_compiled(_glm_penalty, noise, x, w, jnp.asarray(bias), family=family, exact=exact)
 
 
-@functools.partial(jax.jit, static_argnums=(4, 5))
 def _glm_penalty(
-    noise: Noise, x: Array, w: Array, bias: Array, family: Family, exact: bool
+    noise: Noise, x: Array, w: Array, bias: Array, *, family: Family, exact: bool
 ) -> Array:
     eta = (x @ w + bias).reshape(len(x), -1)
     if family == "softmax" and not exact:
@@ -124,9 +139,11 @@ def _glm_penalty(
         return variance.sum() / 2
     if not exact:
         p = jax.nn.sigmoid(eta)
-        return ((jnp.exp(eta) if family == "poisson" else p * (1 - p)) * variance).sum() / 2
+        curvature = jnp.exp(eta) if family == "poisson" else p * (1 - p)  # A''(η).
+        return (curvature * variance).sum() / 2
     require_gaussian(noise, f"The exact {family} penalty")
     if family == "softmax" and eta.shape[1] != 2:
         raise ValueError("Past two classes the softmax penalty has no exact form: use exact=False.")
-    noisy, plain = (expected_cumulant(family, eta, v, eta) for v in (variance, 0 * variance))
+    noisy = expected_cumulant(family, eta, variance, y=eta)
+    plain = expected_cumulant(family, eta, 0 * variance, y=eta)
     return (noisy - plain).sum()

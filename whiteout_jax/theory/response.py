@@ -7,7 +7,9 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax import Array
+from jax.typing import ArrayLike
 
+from whiteout_jax.nn.compiled import call_compiled
 from whiteout_jax.nn.convert import Model, unconvert
 from whiteout_jax.nn.selection import Layer
 from whiteout_jax.nn.stack import (
@@ -17,12 +19,12 @@ from whiteout_jax.nn.stack import (
     dense_stack,
     require_elementwise,
 )
-from whiteout_jax.nn.taps import compiled
 from whiteout_jax.noise.base import GaussianNoise, require_gaussian, widen
 from whiteout_jax.noise.baselines import Jitter
 from whiteout_jax.noise.ops import UNIT_MAJOR
 from whiteout_jax.theory.moments import Moments, activation_moments, gaussian_cdf, has_closed_form
 
+# Each of these activations is Φ(sqrt(k) u) for its k, exactly or nearly, up to a shift and a scale.
 _STEEPNESS = {gaussian_cdf: 1.0, jax.nn.sigmoid: math.pi / 8, jnp.tanh: math.pi / 2}
 
 
@@ -41,8 +43,11 @@ class LastLayer(NamedTuple):
 
     @property
     def variance(self) -> Array:
-        passed_on = 0 if self.shared is None else self.shared[0] ** 2 @ self.shared[1]
-        return jnp.broadcast_to(self.own + passed_on, self.mean.shape)
+        total = self.own
+        if self.shared is not None:
+            weight, unit_variance = self.shared
+            total = total + weight**2 @ unit_variance
+        return jnp.broadcast_to(total, self.mean.shape)
 
 
 def _own_variance(layer: Layer, squares: Array) -> Array:
@@ -53,7 +58,9 @@ def _own_variance(layer: Layer, squares: Array) -> Array:
     phi = noise.phi(kernel.T) if noise.elementwise else noise.phi(kernel).T
     if layer.pruned:
         phi = layer.masked(phi.T).T
-    return UNIT_MAJOR(squares, phi) if noise.multiplicative else UNIT_MAJOR.total(squares, phi)
+    if noise.multiplicative:
+        return UNIT_MAJOR(squares, phi)
+    return UNIT_MAJOR.total(squares, phi)
 
 
 def _mean_output(layer: Layer, mean: Array) -> Array:
@@ -62,8 +69,11 @@ def _mean_output(layer: Layer, mean: Array) -> Array:
 
 
 def _through(layer: Layer, mean: Array, variance: Array | None) -> LastLayer:
-    own = _own_variance(layer, mean * mean if variance is None else mean * mean + variance)
-    shared = None if variance is None else (layer.kernel.T, variance)
+    """A layer's pre-activations from its inputs' moments. With no variance, those are exact."""
+    if variance is None:
+        own, shared = _own_variance(layer, mean * mean), None
+    else:
+        own, shared = _own_variance(layer, mean * mean + variance), (layer.kernel.T, variance)
     return LastLayer(_mean_output(layer, mean), own, shared)
 
 
@@ -94,8 +104,8 @@ def propagate(model: nnx.Module, x: Array, *, mean_only: bool = False) -> LastLa
     *hidden, last = stack.layers
     for layer in hidden if mean_only else stack.layers:
         # Jitter correlates the units, which one hidden layer's mean response does not feel.
-        harmless = mean_only and isinstance(layer.noise, Jitter) and len(hidden) == 1
-        if layer.noise is not None and not harmless:
+        is_harmless = mean_only and isinstance(layer.noise, Jitter) and len(hidden) == 1
+        if layer.noise is not None and not is_harmless:
             require_gaussian(layer.noise, "Carrying moments through a network")
     rows = apply_all(stack.entry, x)
     mean, variance = as_columns(rows, stack.layers[0].kernel.shape[0]), None
@@ -106,26 +116,35 @@ def propagate(model: nnx.Module, x: Array, *, mean_only: bool = False) -> LastLa
         elif activation is None:
             mean, variance = u.mean, u.variance
         else:
-            spread = u.own if u.shared is None else u.variance
-            mean, variance = activation_moments(activation, u.mean, spread)
+            # Additive variance is the same for every row, and is cheaper left unbroadcast.
+            u_variance = u.own if u.shared is None else u.variance
+            mean, variance = activation_moments(activation, u.mean, u_variance)
     if mean_only:
         return LastLayer(_mean_output(last, mean), 0 * mean[:1], None)
     return _through(last, mean, variance)
 
 
 def _as_outputs(columns: Array, model: nnx.Module, x: Array) -> Array:
-    return columns.T.reshape(jax.eval_shape(lambda: nnx.clone(model)(x)).shape)
+    """Outputs x rows, in the shape that `model(x)` has."""
+    outputs = jax.eval_shape(lambda: nnx.clone(model)(x))
+    return columns.T.reshape(outputs.shape)
 
 
-@compiled
-def expected_response(model: nnx.Module, x: Array) -> Array:
-    """The mean output under the model's noise, with no sampling (Eqn 17.22).
+def expected_response(model: nnx.Module, x: ArrayLike) -> Array:
+    """The mean output under the model's noise, with no sampling (Eqns 17.18 and 17.22).
 
-    For one hidden layer it is as exact as `activation_moments`, under whiteout or `Jitter`.
+        E f(x) = Σ_k o_k E g(u_k + s_k z) + bias
+
+    Here o_k are the output weights, g is the activation, u_k is a hidden unit's pre-activation, and
+    s_k² is the variance of its noise. For one hidden layer, under whiteout or `Jitter`, this is as
+    exact as `activation_moments`. A deeper network is approximated as in `output_moments`.
 
     Args:
         model: An `MLP`, or a converted `nnx.Sequential` of dense layers and activations.
-        x: Its input.
+        x: Its input, rows x inputs.
+
+    Returns:
+        The mean, shaped like `model(x)`.
 
     Examples:
         >>> import whiteout_jax as wj
@@ -133,19 +152,29 @@ def expected_response(model: nnx.Module, x: Array) -> Array:
         >>> expected_response(model, jnp.zeros((1, 4))).tolist()
         [[0.0, 0.0]]
     """
+    return call_compiled(_expected_response, model, jnp.asarray(x))
+
+
+def _expected_response(model: nnx.Module, x: Array) -> Array:
     return _as_outputs(propagate(model, x, mean_only=True).mean, model, x)
 
 
-@compiled
-def output_moments(model: nnx.Module, x: Array) -> Moments:
-    """The mean and variance of each output under Gaussian per-connection noise.
+def output_moments(model: nnx.Module, x: ArrayLike) -> Moments:
+    """The mean and variance of each output under Gaussian noise on each connection.
 
-    Exact for one hidden layer. Deeper networks have correlated units that are not normal, and
-    both are ignored.
+        Var f(x) = Σ_k [o_k² Var h_k + E(c_k) phi(o_k)]
+
+    Here o_k are the output weights and h_k the hidden units. The factor c_k is 1 for additive
+    noise, and h_k² for multiplicative noise. The mean is that of Eqn 17.22, which this extends.
+    Both are exact for one hidden layer. The units of a deeper network are correlated and are not
+    normal, and both facts are ignored.
 
     Args:
         model: An `MLP`, or a converted `nnx.Sequential` of dense layers and activations.
-        x: Its input.
+        x: Its input, rows x inputs.
+
+    Returns:
+        The mean and the variance, each shaped like `model(x)`.
 
     Examples:
         >>> import whiteout_jax as wj
@@ -154,6 +183,10 @@ def output_moments(model: nnx.Module, x: Array) -> Moments:
         >>> bool((variance > 0).all())
         True
     """
+    return call_compiled(_output_moments, model, jnp.asarray(x))
+
+
+def _output_moments(model: nnx.Module, x: Array) -> Moments:
     last = propagate(model, x)
     mean = _as_outputs(last.mean, model, x)
     return mean, last.variance.T.reshape(mean.shape)
@@ -162,29 +195,51 @@ def output_moments(model: nnx.Module, x: Array) -> Moments:
 def shrunken(model: Model) -> Model:
     """The plain network that equals a noisy one's mean response (Eqns 17.23 and 17.24).
 
-    Each hidden unit's weights and bias are divided by sqrt(1 + s²). That is exact for
-    `gaussian_cdf`. For the sigmoid, with πs²/8, each unit errs by at most 0.018.
+        w_k -> w_k / sqrt(1 + s_k²)
+
+    Here w_k stands for a hidden unit's weights and bias, and s_k² is the variance of its noise.
+    That is exact for `gaussian_cdf`. The sigmoid has πs²/8 in place of s², and each unit then errs
+    by at most 0.018. The tanh has πs²/2.
 
     Args:
-        model: One hidden layer, whose noise is `Jitter` or an additive `GaussianNoise`.
+        model: A network with one hidden layer, whose noise is `Jitter` or an additive
+            `GaussianNoise`.
+
+    Returns:
+        A copy of the model with no noise, and with the first layer scaled down.
+
+    Examples:
+        >>> import whiteout_jax as wj
+        >>> model = wj.MLP((1, 1, 1), activation=gaussian_cdf, noise={0: wj.Jitter(0.75)},
+        ...                rngs=nnx.Rngs(0))
+        >>> model.layers[0].weight[...] = jnp.ones((1, 1))
+        >>> round(shrunken(model).layers[0].weight[...].item(), 3)
+        0.8
     """
     stack = dense_stack(model)
-    first, activation = stack.layers[0], stack.activations[0]
-    if len(stack.layers) != 2 or stack.activations[1] or activation not in _STEEPNESS:
+    has_one_hidden_layer = len(stack.layers) == 2 and stack.activations[1] is None
+    if not has_one_hidden_layer or stack.activations[0] not in _STEEPNESS:
         raise ValueError("Shrunken weights need one hidden layer of gaussian_cdf, sigmoid or tanh.")
-    noise = first.noise
-    if noise is not None and (
-        not isinstance(noise, GaussianNoise | Jitter) or noise.multiplicative
-    ):
+    noise = stack.layers[0].noise
+    is_additive = isinstance(noise, GaussianNoise | Jitter) and not noise.multiplicative
+    if noise is not None and not is_additive:
         raise TypeError(
             f"The scaling under this {type(noise).__name__} depends on the input, so no weights "
             "equal it. Use `expected_response`."
         )
-    variance = _own_variance(first, jnp.ones((len(first.kernel), 1)))[:, 0]
-    scale = 1 / jnp.sqrt(1 + _STEEPNESS[activation] * variance)
+    steepness = _STEEPNESS[stack.activations[0]]
+    weights, bias = call_compiled(_shrunken_first_layer, model, steepness)
     plain = unconvert(model)
-    scaled = dense_stack(plain).layers[0]
-    scaled.parameter[...] = scaled.turn(scaled.kernel * scale)
-    if scaled.module.bias is not None:
-        scaled.module.bias[...] *= scale
+    first = dense_stack(plain).layers[0]
+    first.parameter[...] = weights
+    if bias is not None:
+        first.module.bias[...] = bias
     return plain
+
+
+def _shrunken_first_layer(model: nnx.Module, steepness: Array) -> tuple[Array, Array | None]:
+    layer = dense_stack(model).layers[0]
+    variance = _own_variance(layer, jnp.ones((len(layer.kernel), 1)))[:, 0]
+    scale = 1 / jnp.sqrt(1 + steepness * variance)
+    bias = layer.module.bias
+    return layer.turn(layer.kernel * scale), None if bias is None else bias[...] * scale

@@ -1,73 +1,121 @@
 """What small noise adds to the losses of an RBM and an auto-encoder (Eqns 29 and 31, corrected)."""
 
-from collections.abc import Callable
-
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.typing import ArrayLike
 
 from whiteout_jax.nn.autoencoder import AutoEncoder
+from whiteout_jax.nn.compiled import call_compiled
 from whiteout_jax.nn.rbm import RBM
-from whiteout_jax.nn.taps import compiled
 from whiteout_jax.noise.base import require_gaussian, widen
+from whiteout_jax.theory.moments import derivatives
 
 _MOST_ENUMERATED = 20
 
 
-@compiled
-def rbm_penalty(rbm: RBM, x: Array, samples: Array | None = None) -> Array:
-    """The rise in the mean negative log-likelihood of binary rows `x`. It can be negative.
+def rbm_penalty(rbm: RBM, x: ArrayLike, samples: ArrayLike | None = None) -> Array:
+    """How much small noise raises an RBM's mean negative log-likelihood (Eqn 29, corrected).
 
-    For additive noise it is ½ mean_x Σ_k s_k² [m_k (1 - m_k) - p_k (1 - p_k)], where p_k is
-    P(h_k = 1 | x) and m_k its average under the model.
+        additive:        R = ½ mean_x Σ_k s_k² [m_k (1 - m_k) - p_k (1 - p_k)]
+        multiplicative:  R = ½ mean_x Σ_jk phi_jk [Var(x_j h_k) - x_j p_k (1 - p_k)]
+
+    Here p_k is P(h_k = 1 | x), and m_k is its mean under the model. The variance is also taken
+    under the model. R can be negative.
 
     Args:
         rbm: The machine, with its noise.
-        x: The data.
+        x: Binary data, rows x visible units.
         samples: Visible rows drawn from the model, such as `rbm.chains[...]`. Without them all
             rows are enumerated, which allows at most 20 visible units.
+
+    Returns:
+        The scalar R.
+
+    Examples:
+        >>> import whiteout_jax as wj
+        >>> from flax import nnx
+        >>> rbm = RBM(4, 2, noise=wj.Whiteout(0.02), rngs=nnx.Rngs(0))
+        >>> bool(abs(rbm_penalty(rbm, jnp.eye(4))) < 1e-6)  # New weights are near zero.
+        True
     """
-    x, energy, noise = widen(x), rbm.energy, rbm.noise
     if samples is not None:
-        states, share = widen(samples), jnp.full(len(samples), 1 / len(samples))
-    elif (visible := x.shape[1]) <= _MOST_ENUMERATED:
-        states = widen(jnp.arange(2**visible)[:, None] >> jnp.arange(visible) & 1)
-        share = jax.nn.softmax(-energy.free_energy(states))
+        samples = jnp.asarray(samples)
+    return call_compiled(_rbm_penalty, rbm, jnp.asarray(x), samples)
+
+
+def _all_binary_rows(width: int) -> Array:
+    if width > _MOST_ENUMERATED:
+        raise ValueError(f"{width} visible units are too many to enumerate. Pass `samples`.")
+    return (jnp.arange(2**width)[:, None] >> jnp.arange(width)) & 1
+
+
+def _rbm_penalty(rbm: RBM, x: Array, samples: Array | None) -> Array:
+    x = widen(x)
+    if samples is None:
+        states = widen(_all_binary_rows(x.shape[1]))
+        probability = jax.nn.softmax(-rbm.energy.free_energy(states))
     else:
-        raise ValueError(f"{visible} visible units are too many to enumerate. Pass `samples`.")
-    p, in_model = rbm(x), share[:, None] * rbm(states)
-    if noise.multiplicative:
-        m, given_data = states.T @ in_model, x.T @ (p * (1 - p)) / len(x)
+        states = widen(samples)
+        probability = jnp.full(len(states), 1 / len(states))
+    joint = probability[:, None] * rbm(states)  # States x hidden units: P(x, h_k = 1).
+    p = rbm(x)
+    if rbm.noise.multiplicative:
+        model_mean = states.T @ joint
+        data_variance = x.T @ (p * (1 - p)) / len(x)
     else:
-        m, given_data = in_model.sum(0), (p * (1 - p)).mean(0)
-    return (noise.phi(energy.kernel) * (m * (1 - m) - given_data)).sum() / 2
+        model_mean = joint.sum(0)
+        data_variance = (p * (1 - p)).mean(0)
+    model_variance = model_mean * (1 - model_mean)
+    return (rbm.noise.phi(rbm.energy.kernel) * (model_variance - data_variance)).sum() / 2
 
 
-def _derivatives(function: Callable[[Array], Array], u: Array) -> tuple[Array, Array, Array]:
-    ones = jnp.ones_like(u)
-    (value, slope), (_, bend) = jax.jvp(lambda u: jax.jvp(function, (u,), (ones,)), (u,), (ones,))
-    return value, slope, bend
+def autoencoder_penalty(model: AutoEncoder, x: ArrayLike) -> Array:
+    """How much small noise raises an auto-encoder's squared error (Eqn 31, corrected).
 
+        R = Σ_ij s_ij² [g'(u_ij)² + g''(u_ij) (g(u_ij) - x_ij)]
 
-@compiled
-def autoencoder_penalty(model: AutoEncoder, x: Array) -> Array:
-    """The rise in Σ (reconstruction - x)², summed over rows and units.
+    Here u_ij is the pre-activation of the output j in the row i, s_ij² is the variance that the
+    decoder's noise gives it, and g is the output activation. The encoder's noise adds the same
+    expansion, carried back to the hidden layer.
 
-    Noise on the hidden units adds Σ s² [g'² + g'' (g - x)], with derivatives in the output's
-    pre-activation. Noise on the inputs adds the same expansion, carried back to the hidden layer.
+    Args:
+        model: The auto-encoder, with a `GaussianNoise` on either layer or on both.
+        x: The data, rows x inputs.
+
+    Returns:
+        The scalar R, summed over the rows and the outputs.
+
+    Examples:
+        >>> import whiteout_jax as wj
+        >>> from flax import nnx
+        >>> model = AutoEncoder(4, 2, hidden_noise=wj.Whiteout(0.02), rngs=nnx.Rngs(0))
+        >>> bool(autoencoder_penalty(model, jnp.eye(4)) > 0)
+        True
     """
-    x, encoder, decoder = widen(x), model.encoder[...], model.decoder_kernel
-    code, f1, f2 = _derivatives(model.activation, x @ encoder + model.hidden_bias[...])
-    out, g1, g2 = _derivatives(model.output_activation, code @ decoder + model.output_bias[...])
-    at_output = g1 * g1 + g2 * (out - x)
-    at_hidden = f1 * f1 * (at_output @ (decoder**2).T) + f2 * ((g1 * (out - x)) @ decoder.T)
-    sources = (
-        (model.input_hook, x, encoder, at_hidden),
-        (model.hidden_hook, code, decoder, at_output),
+    return call_compiled(_autoencoder_penalty, model, jnp.asarray(x))
+
+
+def _autoencoder_penalty(model: AutoEncoder, x: Array) -> Array:
+    x = widen(x)
+    encoder, decoder = model.encoder[...], model.decoder_kernel
+    # f is the hidden activation and g the output's. The digits count their derivatives.
+    code, f1, f2 = derivatives(model.activation, x @ encoder + model.hidden_bias[...])
+    out, g1, g2 = derivatives(model.output_activation, code @ decoder + model.output_bias[...])
+    residual = out - x
+
+    # Half the second derivative of the squared error, in each pre-activation.
+    output_curvature = g1 * g1 + g2 * residual
+    through_outputs = f1 * f1 * (output_curvature @ (decoder**2).T)
+    hidden_curvature = through_outputs + f2 * ((g1 * residual) @ decoder.T)
+
+    layers = (
+        (model.input_hook.noise, x, encoder, hidden_curvature),
+        (model.hidden_hook.noise, code, decoder, output_curvature),
     )
     total = jnp.zeros(())
-    for hook, inputs, kernel, bend in sources:
-        if hook.noise is not None:
-            noise = require_gaussian(hook.noise, "The auto-encoder's penalty")
-            total += (noise.variance(inputs, kernel) * bend).sum()
+    for noise, inputs, kernel, curvature in layers:
+        if noise is not None:
+            gaussian = require_gaussian(noise, "The auto-encoder's penalty")
+            total += (gaussian.variance(inputs, kernel) * curvature).sum()
     return total
