@@ -21,10 +21,10 @@ def loss(model, noise, key, x, y):
 
 
 @eqx.filter_jit
-def step(model, moments, noise, key, x, y):
+def step(model, optimizer_state, noise, key, x, y):
     gradients = eqx.filter_grad(loss)(model, noise, key, x, y)
-    updates, moments = OPTIMIZER.update(gradients, moments)
-    return eqx.apply_updates(model, updates), moments
+    updates, optimizer_state = OPTIMIZER.update(gradients, optimizer_state)
+    return eqx.apply_updates(model, updates), optimizer_state
 
 
 def main(steps=500):
@@ -34,9 +34,10 @@ def main(steps=500):
     for name, sigma2 in (("no noise", 0.0), ("whiteout", 0.5)):
         # An array, so that Equinox traces the strength and compiles the step only once.
         noise = wj.Whiteout(np.array(sigma2), mode="multiplicative", relative=True)
-        model, moments = start, OPTIMIZER.init(eqx.filter(start, eqx.is_array))
+        model = start
+        optimizer_state = OPTIMIZER.init(eqx.filter(model, eqx.is_array))
         for key in jax.random.split(jax.random.key(1), steps):
-            model, moments = step(model, moments, noise, key, x[:100], y[:100])
+            model, optimizer_state = step(model, optimizer_state, noise, key, x[:100], y[:100])
         accuracy = np.mean(jax.vmap(model)(x[100:]).argmax(1) == y[100:])
         print(f"{name}: {100 * accuracy:.1f}% test accuracy")
 

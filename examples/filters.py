@@ -12,6 +12,21 @@ from matplotlib.figure import Figure
 import whiteout_jax as wj
 
 
+def build_rbm(noise, rngs):
+    return wj.RBM(784, 64, noise=noise, rngs=rngs)
+
+
+def build_autoencoder(noise, rngs):
+    return wj.AutoEncoder(784, 64, input_noise=noise, rngs=rngs)
+
+
+def mosaic(kernel):
+    """The first 18 units' weights as one image of 3 x 6 tiles, each scaled to [-1, 1]."""
+    scaled = kernel / np.abs(kernel).max(0)
+    tiles = scaled.T[:18].reshape(3, 6, 28, 28)
+    return tiles.transpose(0, 2, 1, 3).reshape(3 * 28, 6 * 28)
+
+
 def main(folder=None, path="filters.png", rows=5000, epochs=30):
     images = wj.load_mnist(folder).x[: rows + 500].reshape(-1, 784).round()
     x, held_out = images[:rows], images[rows:]
@@ -23,29 +38,32 @@ def main(folder=None, path="filters.png", rows=5000, epochs=30):
         "key": 0,
         "keep_models": True,
     }
-    rbms = wj.sweep(
-        lambda noise, rngs: wj.RBM(784, 64, noise=noise, rngs=rngs),
-        grid, x, validation=(held_out,), objective=wj.ContrastiveDivergence(), **options,
-    )  # fmt: skip
-    encoders = wj.sweep(
-        lambda noise, rngs: wj.AutoEncoder(784, 64, input_noise=noise, rngs=rngs),
-        grid, x, x, validation=(held_out, held_out), loss="squared_error", **options,
-    )  # fmt: skip
+    results = {}
+    results["RBM"] = wj.sweep(
+        build_rbm, grid, x, validation=(held_out,), objective=wj.ContrastiveDivergence(), **options
+    )
+    results["Auto-encoder"] = wj.sweep(
+        build_autoencoder,
+        grid,
+        x,
+        x,
+        validation=(held_out, held_out),
+        loss="squared_error",
+        **options,
+    )
+
     figure = Figure((8, 4.4), layout="tight")
-    for row, name, result in zip(
-        figure.subplots(2, 2), ("RBM", "Auto-encoder"), (rbms, encoders), strict=True
-    ):
+    for row, (name, result) in zip(figure.subplots(2, 2), results.items(), strict=True):
         for index, axes in enumerate(row):
             model = result.model(index)
-            kernel = np.asarray((model.weights if name == "RBM" else model.encoder)[...])
-            tiles = (kernel / np.abs(kernel).max(0)).T[:18].reshape(3, 6, 28, 28)
-            axes.imshow(tiles.transpose(0, 2, 1, 3).reshape(84, 168), cmap="RdBu", vmin=-1, vmax=1)
-            axes.set(title=f"{name}, σ² = {grid[index].sigma2:g}", xticks=[], yticks=[])
+            weights = model.weights if name == "RBM" else model.encoder
+            kernel = np.asarray(weights[...])
+            title = f"{name}, σ² = {grid[index].sigma2:g}"
+            axes.imshow(mosaic(kernel), cmap="RdBu", vmin=-1, vmax=1)
+            axes.set(title=title, xticks=[], yticks=[])
+            loss = result.scores[index].item()
             small = np.mean(np.abs(kernel) < 0.02)
-            print(
-                f"{axes.get_title()}: held-out loss {result.scores[index].item():.4f},",
-                f"{small:.0%} of weights under 0.02",
-            )
+            print(f"{title}: held-out loss {loss:.4f}, {small:.0%} of weights under 0.02")
     figure.savefig(path, dpi=100)
 
 

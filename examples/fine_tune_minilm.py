@@ -40,8 +40,10 @@ def load_reviews(source):
 
 def load_splits(source):
     """Training and validation rows. They come from different reviews, and no sentence is cut."""
-    table, tokenizer = load_reviews(source), AutoTokenizer.from_pretrained(NAME)
-    table = table[[len(ids) <= TOKENS for ids in tokenizer(list(table.text)).input_ids]]
+    table = load_reviews(source)
+    tokenizer = AutoTokenizer.from_pretrained(NAME)
+    is_short = [len(ids) <= TOKENS for ids in tokenizer(list(table.text)).input_ids]
+    table = table[is_short]
     tokens = tokenizer(list(table.text), padding=True, return_tensors="np").input_ids
     labels = (table.rating > 0).to_numpy(int)
     splitter = GroupShuffleSplit(1, test_size=0.5, random_state=0)
@@ -80,7 +82,7 @@ def main(source, seeds=3):
             model = wj.convert_linen(model, noise, layers="bert/encoder")
         return model, {"params": {"bert": bert, "head": head}}
 
-    # BERT's own rate, and a whiteout that `wj.noise_report` shows to be about as loud.
+    # BERT's own rate, and a whiteout that `wj.noise_report` shows to add about as much variance.
     arms = {"plain": [{}], "dropout": [{"rate": 0.1}], "adaptive whiteout": [{"sigma2": 0.15}]}
     steps = EPOCHS * TRAINING_ROWS // BATCH_SIZE
     result = wj.sweep(

@@ -12,7 +12,12 @@ from matplotlib.figure import Figure
 import whiteout_jax as wj
 
 
+def root_mean_square(values):
+    return np.sqrt(np.mean(values**2))
+
+
 def surfaces(row, samples):
+    """Plots a network's output without noise, its mean under jitter, and the formula for that."""
     model = wj.MLP(
         (2, 3, 1),
         activation=wj.theory.gaussian_cdf,
@@ -20,7 +25,8 @@ def surfaces(row, samples):
         kernel_init=nnx.initializers.normal(6.0),
         rngs=nnx.Rngs(2),
     )
-    plain, side = wj.unconvert(model), np.linspace(-1, 1, 64)
+    plain = wj.unconvert(model)
+    side = np.linspace(-1, 1, 64)
     points = np.stack(np.meshgrid(side, side), -1).reshape(-1, 2)
     sampled, spread = wj.predict_with_noise(model, jnp.asarray(points), key=0, samples=samples)
     scaled = wj.theory.shrunken(model)(points)
@@ -29,11 +35,13 @@ def surfaces(row, samples):
     for axes, (title, response) in zip(row, responses.items(), strict=True):
         axes.contourf(side, side, response.reshape(64, 64), levels, cmap="RdBu", extend="both")
         axes.set(title=title, xticks=[], yticks=[])
-    gap, floor = (np.mean(a**2) ** 0.5 for a in (sampled - scaled, spread / samples**0.5))
+    gap = root_mean_square(sampled - scaled)
+    floor = root_mean_square(spread / samples**0.5)
     print(f"The two responses differ by {gap:.4f} RMS, where sampling alone gives {floor:.4f}")
 
 
 def histograms(row, epochs):
+    """Plots each layer's weights after long training on 31 points, without jitter and with it."""
     rng = np.random.default_rng(0)
     x = rng.uniform(-1, 1, (31, 2))
     y = (np.hypot(*x.T) + 0.15 * rng.normal(size=31) > 0.8).astype(int)
@@ -42,9 +50,16 @@ def histograms(row, epochs):
         return wj.MLP((2, 50, 10, 1), activation=jax.nn.tanh, noise={0: noise}, rngs=rngs)
 
     result = wj.sweep(
-        build, wj.grid(wj.Jitter, sigma=[0.0, 0.15]), x, y, validation=(x, y),
-        optimizer=optax.adam(0.003), epochs=epochs, key=0, keep_models=True,
-    )  # fmt: skip
+        build,
+        wj.grid(wj.Jitter, sigma=[0.0, 0.15]),
+        x,
+        y,
+        validation=(x, y),
+        optimizer=optax.adam(0.003),
+        epochs=epochs,
+        key=0,
+        keep_models=True,
+    )
     for index, label in enumerate(("overtrained", "jitter 0.15")):
         kernels = [np.ravel(layer.kernel) for layer in result.model(index).layers]
         print(f"{label}: SD of each layer's weights", [f"{k.std():.2f}" for k in kernels])

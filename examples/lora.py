@@ -19,7 +19,8 @@ def accuracy(model, x, y):
 
 def main(epochs=300):
     x = np.random.default_rng(0).normal(size=(3060, 30)).astype("float32")
-    old_rule, new_rule = (x[:, 0] > 0).astype(int), (x[:, 0] + 2 * x[:, 1] > 0).astype(int)
+    old_rule = (x[:, 0] > 0).astype(int)
+    new_rule = (x[:, 0] + 2 * x[:, 1] > 0).astype(int)
     many, few, test = slice(0, 1000), slice(1000, 1060), slice(1060, None)
     options = {"optimizer": optax.adam(0.01), "epochs": epochs, "key": 0}
 

@@ -35,8 +35,9 @@ def main(folder=None, path="loss_traces.png", epochs=10_000, seeds=5, noises=NOI
             traces.append(run.history["loss"])
         axes.plot(traces[0], linewidth=0.3)
         axes.set(title=name, xlabel="epoch")
-        # Differences between neighbours leave the trend out.
-        jumps = np.diff(np.array(traces)[:, epochs // 2 :]).std(1) / 2**0.5
+        # A difference between neighbouring epochs has no trend, and twice the variance of one.
+        second_halves = np.array(traces)[:, epochs // 2 :]
+        jumps = np.diff(second_halves).std(1) / 2**0.5
         print(f"{name}: fluctuation {jumps.mean():.4f} ± {jumps.std() / seeds**0.5:.4f}")
     row[0].set_ylabel("training loss")
     figure.savefig(path, dpi=100)

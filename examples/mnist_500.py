@@ -14,19 +14,25 @@ from flax import nnx
 import whiteout_jax as wj
 
 
+@nnx.jit
+def predict(model, x):
+    return model(x).argmax(1)
+
+
 def main(folder=None, seeds=3, epochs=40, test_images=10_000):
     mnist = wj.load_mnist(folder)
     x, y = mnist.x[:500], mnist.y[:500]
     x_test, y_test = mnist.x_test[:test_images], mnist.y_test[:test_images]
     for seed in range(seeds):
         plain = wj.MnistNet(rngs=nnx.Rngs(seed))
-        noise = wj.calibrate(plain, x[:64], layers=nnx.Linear)(0.5, mode="multiplicative")
+        like_dropout = wj.calibrate(plain, x[:64], layers=nnx.Linear)
+        noise = like_dropout(0.5, mode="multiplicative")
         noisy = wj.convert(plain, noise, rngs=nnx.Rngs(seed))
         for name, model in (("plain", plain), ("whiteout", noisy)):
             run = wj.fit(
                 model, x, y, optimizer=optax.adam(1e-3), epochs=epochs, batch_size=50, key=seed
             )
-            error = np.mean(nnx.jit(lambda m, x: m(x))(run.model, x_test).argmax(1) != y_test)
+            error = np.mean(predict(run.model, x_test) != y_test)
             print(f"seed {seed}, {name}: {error:.2%} test error", flush=True)
 
 

@@ -15,7 +15,8 @@ import whiteout_jax as wj
 
 def main(path="penalty_shapes.png", draws=200_000):
     figure = Figure((8, 3), layout="tight")
-    line, dots, worst = np.linspace(-2, 2, 401), np.linspace(-2, 2, 9), 0.0
+    line, dots = np.linspace(-2, 2, 401), np.linspace(-2, 2, 9)  # Values of the weight.
+    worst = 0.0
     for axes, lam in zip(figure.subplots(1, 2, sharey=True), (0.0, 0.3), strict=True):
         for gamma in (0.0, 0.5, 1.0, 1.5, 1.9):
             noise = wj.Whiteout(sigma2=1.0, lam=lam, gamma=gamma)

@@ -1,4 +1,4 @@
-"""Does training with more noise calm a network? python examples/sensitivity.py [FIGURE]"""
+"""Does more noise make a network less sensitive? python examples/sensitivity.py [FIGURE]"""
 
 import sys
 
@@ -17,14 +17,25 @@ def build(noise, rngs):
 
 def main(path="sensitivity.png", strengths=(0.001, 0.01, 0.03, 0.1, 0.3, 1.0, 3.0), epochs=5000):
     teacher = wj.make_teacher((50, 10, 5), seed=0)
-    (x, y), fresh = teacher.sample(100, seed=1), teacher.sample(5000, seed=2)
+    x, y = teacher.sample(100, seed=1)
+    x_new, y_new = teacher.sample(5000, seed=2)
     result = wj.sweep(
-        build, wj.grid(lambda s: wj.Whiteout(s, s), s=strengths), x, y, validation=fresh,
-        optimizer=optax.sgd(0.2, momentum=0.5), epochs=epochs, key=0, keep_models=True,
-    )  # fmt: skip
-    rows = fresh[0][:500]
-    models = (nnx.Sequential(result.model(i), jax.nn.softmax) for i in range(len(strengths)))
-    parts = np.array([wj.theory.sensitivity(model, rows)[1:3] for model in models]) / len(rows)
+        build,
+        wj.grid(lambda s: wj.Whiteout(s, s), s=strengths),
+        x,
+        y,
+        validation=(x_new, y_new),
+        optimizer=optax.sgd(0.2, momentum=0.5),
+        epochs=epochs,
+        key=0,
+        keep_models=True,
+    )
+    rows = x_new[:500]
+    parts = np.empty((len(strengths), 2))
+    for index in range(len(strengths)):
+        probabilities = nnx.Sequential(result.model(index), jax.nn.softmax)
+        found = wj.theory.sensitivity(probabilities, rows)
+        parts[index] = found.inputs / len(rows), found.noise / len(rows)
     accuracy = 100 * result.scores.values.ravel()
     figure = Figure((8, 3), layout="tight")
     left, right = figure.subplots(1, 2)
