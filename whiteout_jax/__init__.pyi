@@ -37,7 +37,7 @@ from .noise.baselines import Jitter as Jitter
 from .noise.baselines import Shakeout as Shakeout
 from .noise.compose import chain as chain
 from .noise.compose import scheduled as scheduled
-from .noise.contract import check_noise as check_noise
+from .theory.contract import check_noise as check_noise
 from .noise.group import GroupLasso as GroupLasso
 from .noise.literal import PerConnection as PerConnection
 from .noise.ops import Op as Op

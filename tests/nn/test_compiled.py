@@ -62,3 +62,14 @@ class Mine(wj.Whiteout):
 )
 def test_user_code_is_found_wherever_it_is(function, noise, expected):
     assert holds_user_code(unit_weight_then(function, noise)) == expected
+
+
+def test_a_second_report_compiles_nothing_and_sees_a_changed_closure(compilations):
+    gain = 1.0
+    model = nnx.Sequential(lambda x: gain * x, unit_weight_then(jax.nn.relu))
+    assert wj.noise_report(model, X).signal.item() == 1
+    with compilations() as seen:
+        assert wj.noise_report(model, 3 * X).signal.item() == 3
+    assert not seen
+    gain = 2.0
+    assert wj.noise_report(model, X).signal.item() == 2

@@ -14,7 +14,9 @@ from whiteout_jax.noise.sampling import derive
 
 
 class AutoEncoder(nnx.Module):
-    """One hidden layer that reconstructs its input: `fit(model, x, x, loss="squared_error")`.
+    """A network of one hidden layer that reconstructs its input, which is rows x `inputs`.
+
+    Train it with `fit(model, x, x, loss="squared_error")`.
 
     Args:
         inputs: The width of the data.
@@ -22,8 +24,8 @@ class AutoEncoder(nnx.Module):
         tied: Whether the decoder's weights are the encoder's, transposed.
         input_noise: The noise on the encoder's connections.
         hidden_noise: The noise on the decoder's connections.
-        activation: Of the hidden units.
-        output_activation: Of the reconstruction.
+        activation: The activation of the hidden units.
+        output_activation: The activation of the reconstruction.
         rngs: Seeds the weights and the noise.
 
     Examples:
@@ -45,8 +47,8 @@ class AutoEncoder(nnx.Module):
     ) -> None:
         self.activation, self.output_activation = activation, output_activation
         self.encoder = nnx.Param(fan_in_normal(rngs.params(), (inputs, hidden)))
-        own = None if tied else nnx.Param(fan_in_normal(rngs.params(), (hidden, inputs)))
-        self.decoder = nnx.data(own)
+        decoder = None if tied else nnx.Param(fan_in_normal(rngs.params(), (hidden, inputs)))
+        self.decoder = nnx.data(decoder)
         self.hidden_bias = nnx.Param(jnp.zeros(hidden))
         self.output_bias = nnx.Param(jnp.zeros(inputs))
         key = noise_key(rngs)
@@ -57,9 +59,18 @@ class AutoEncoder(nnx.Module):
 
     @property
     def decoder_kernel(self) -> Array:
+        """The decoder's weights, hidden x inputs."""
         return self.encoder[...].T if self.decoder is None else self.decoder[...]
 
     def encode(self, x: Array) -> Array:
+        """The hidden units' activations, with the encoder's noise unless in evaluation.
+
+        Args:
+            x: Rows x inputs.
+
+        Returns:
+            Rows x hidden units.
+        """
         u = self.input_hook.apply(x, self.encoder[...])
         return self.activation(u + self.hidden_bias[...])
 

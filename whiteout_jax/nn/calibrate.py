@@ -1,9 +1,6 @@
 """How strong a noise is in a given model, and settings that match a dropout rate."""
 
-import collections
-import dataclasses
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, NamedTuple
 
 import flax.linen as nn
 import jax
@@ -11,15 +8,11 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 from jax import Array
-from jax.extend.core import get_opaque_trace_state
 
-from whiteout_jax.data import storage
 from whiteout_jax.nn.convert import convert, unconvert
-from whiteout_jax.nn.hook import Tap
-from whiteout_jax.nn.host import send_to_host
 from whiteout_jax.nn.linen import NoisyLinen, convert_linen
+from whiteout_jax.nn.probes import measure_layers
 from whiteout_jax.nn.selection import Layer, Selector
-from whiteout_jax.nn.taps import noisy_copy, traced_leaves
 from whiteout_jax.noise.base import Mode, Noise, widen
 from whiteout_jax.noise.ops import Op
 from whiteout_jax.noise.whiteout import Whiteout
@@ -28,132 +21,108 @@ if TYPE_CHECKING:
     import pandas as pd
 
 
-Measured = tuple[np.ndarray, ...]
-
-
-class _Calls:
-    """What was measured in the calls of one layer.
-
-    Each device reports every call. A report that has been seen before is counted, and not kept.
-    """
-
-    def __init__(self) -> None:
-        self._reports: dict[str, Measured] = {}
-        self._digests: list[str] = []
-
-    def add(self, *measured: np.ndarray) -> None:
-        digest = storage.digest(*measured)
-        self._reports.setdefault(digest, measured)
-        self._digests.append(digest)
-
-    def __bool__(self) -> bool:
-        return bool(self._digests)
-
-    def stacked(self) -> Measured:
-        """Each distinct report's share of the calls, and then each measured value, stacked."""
-        counts = collections.Counter(self._digests)
-        shares = np.array([counts[digest] / len(self._digests) for digest in self._reports])
-        return shares, *map(np.stack, zip(*self._reports.values(), strict=True))
-
-
-def _observe(
-    model: Any, args: Any, kwargs: Any, measure: Callable[..., tuple[Array, ...]]
-) -> dict[str, Measured]:
-    """`measure(noise, key, x, w, op)` at each call of each noisy layer, given clean inputs."""
-    calls: dict[str, _Calls] = collections.defaultdict(_Calls)
-    zeros: list[tuple[object, Array]] = []  # Each with the trace that it belongs to.
-
-    def tap(path: str) -> Tap:
-        def record(noise: Noise, key: Array, x: Array, w: Array, op: Op) -> Array:
-            # A callback also reaches the layers that run inside a scan.
-            zero = send_to_host(calls[path].add, *measure(noise, key, x, w, op))
-            zeros.append((get_opaque_trace_state(), zero))
-            out = op(x, w)
-            return out + zero.astype(out.dtype)
-
-        return record
-
-    is_linen = isinstance(model, NoisyLinen)
-    graph, state = (None, None) if is_linen else nnx.split(model)
-    arrays, rebuild = traced_leaves((state, args, kwargs))
-
-    def run(arrays: list[Array]) -> list[Array]:
-        state, args, kwargs = rebuild(arrays)
-        if graph is None:
-            outputs = model.run(args[0], args[1:], kwargs, jax.random.key(0), 0, tap)[0]
-        else:
-            copy = noisy_copy(nnx.merge(graph, state, copy=True), jax.random.key(0), tap)
-            copy.train()  # Normalisation layers scale the signal as they will in training.
-            outputs = copy(*args, **kwargs), nnx.state(copy, nnx.Not(nnx.Param))
-        # A layer inside a scan is measured if an output or a later layer needs it.
-        here = get_opaque_trace_state()
-        return traced_leaves(outputs)[0] + [zero for trace, zero in zeros if trace == here]
-
-    jax.block_until_ready(jax.jit(run)(arrays))
-    records = {path: reports.stacked() for path, reports in calls.items() if reports}
-    for path, measured in records.items():
-        if not all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(measured)):
-            raise ValueError(f"The layer {path} met NaN or infinity. Check the sample batch.")
-    return records
-
-
 def noise_report(model: nnx.Module | NoisyLinen, *args: object, **kwargs: object) -> "pd.DataFrame":
-    """How loud each layer's noise is on a sample batch, as a data frame.
+    """Measures each layer's noise against its signal, on a sample batch.
 
     Args:
         model: A converted model.
         *args: What the model is called with; for Linen, what `apply` is, variables first.
-        **kwargs: Likewise.
+        **kwargs: More arguments for the model.
 
     Returns:
-        For each noisy layer that ran: the root mean squares of its clean output ("signal") and of
-        the "noise" in it, their "ratio", and the "dropout" rate that would be as loud.
+        A data frame with a row for each noisy layer that ran. "signal" is the root mean square of
+        its output without noise, "noise" is that of the noise in it, and "ratio" is their ratio.
+        "dropout" is the dropout rate that would add the same variance.
+
+    Examples:
+        >>> import whiteout_jax as wj
+        >>> model = wj.MLP((8, 16), noise=wj.Whiteout.fast_dropout(0.2), rngs=nnx.Rngs(0))
+        >>> noise_report(model, np.ones((500, 8))).dropout.round(1).to_dict()
+        {'layers/0': 0.2}
     """
     import pandas as pd
 
-    def powers(noise: Noise, key: Array, x: Array, w: Array, op: Op) -> tuple[Array]:
-        clean = widen(op(x, w))
-        terms = (
-            clean**2,
-            (noise(key, x, w, op) - clean) ** 2,
-            op.precise(widen(x) ** 2, widen(w) ** 2),
-        )
-        return (jnp.stack([term.mean() for term in terms]),)
-
-    records = _observe(model, args, kwargs, powers)
-    means = {path: shares @ values for path, (shares, values) in records.items()}
-    power = pd.DataFrame(means, index=["signal", "noise", "per_odds"]).T.rename_axis("layer")
-    return (power[["signal", "noise"]] ** 0.5).assign(
+    mean_squares = {}
+    for path, measured in measure_layers(model, args, kwargs, _mean_squares).items():
+        mean_squares[path] = [measured.shares @ values for values in measured.values]
+    power = pd.DataFrame(mean_squares, index=["signal", "noise", "half_dropout"]).T
+    report = power[["signal", "noise"]].rename_axis("layer") ** 0.5
+    return report.assign(
         ratio=(power.noise / power.signal) ** 0.5,
-        dropout=power.noise / (power.noise + power.per_odds),
+        dropout=power.noise / (power.noise + power.half_dropout),
     )
 
 
-@dataclasses.dataclass(frozen=True)
-class _Reach:
-    """A layer's weights, and how much each one's `phi` adds to the mean output variance."""
+def _mean_squares(noise: Noise, key: Array, x: Array, w: Array, op: Op) -> tuple[Array, ...]:
+    """Of the plain output, of the noise in it, and of the noise that dropout 0.5 would add."""
+    plain = widen(op(x, w))
+    added = noise(key, x, w, op) - plain
+    half_dropout = op.precise(widen(x) ** 2, widen(w) ** 2)
+    return (plain**2).mean(), (added**2).mean(), half_dropout.mean()
+
+
+class _LayerSample(NamedTuple):
+    """What decides the variance of one layer's noise. Each array has a leading axis over calls.
+
+    Attributes:
+        shares: How much each call counts.
+        w: The weights.
+        additive: How much a unit of each weight's `phi` adds to the mean variance of the outputs.
+        multiplicative: The same in multiplicative mode.
+    """
 
     shares: np.ndarray
     w: np.ndarray
     additive: np.ndarray
     multiplicative: np.ndarray
 
+    def variance(self, phi: np.ndarray, mode: Mode) -> float:
+        """The mean variance of the layer's outputs, for a `phi` that is shaped like `w`."""
+        terms = getattr(self, mode) * phi
+        return float(self.shares @ terms.reshape(len(terms), -1).sum(1))
+
+
+def _sample_layer(noise: Noise, key: Array, x: Array, w: Array, op: Op) -> tuple[Array, ...]:
+    x, w = widen(x), widen(w)
+    # The variance is linear in phi, so its gradient holds each weight's coefficient.
+    additive = jax.grad(lambda phi: op.total(x, phi).mean())(w)
+    multiplicative = jax.grad(lambda phi: op.precise(x * x, phi).mean())(w)
+    # A kernel that starts at zero is measured at the size that it will grow to.
+    fan_in = additive.sum()
+    return jnp.where(w.any(), w, fan_in**-0.5), additive, multiplicative
+
+
+@jax.jit
+def _phi_of_each(noise: Whiteout, kernels: Array) -> Array:
+    return jax.vmap(noise.phi)(kernels)
+
 
 class Calibration:
-    """See `calibrate`."""
+    """Turns a dropout rate into whiteout for each layer of one model. Make one with `calibrate`."""
 
-    def __init__(self, layers: dict[str, _Reach]) -> None:
+    def __init__(self, layers: dict[str, _LayerSample]) -> None:
         self._layers = layers
-        self._unit_variances: dict[tuple[object, ...], float] = {}
+        # A grid calls this many times, and each of these costs a pass over a layer's weights.
+        self._ridge_variances: dict[tuple[str, Mode], float] = {}
+        self._sparse_variances: dict[tuple[str, Mode, float, bool], float] = {}
 
-    def _variance(self, path: str, noise: Whiteout) -> float:
-        if (
-            key := (path, noise.mode, noise.lam, noise.gamma, noise.relative)
-        ) not in self._unit_variances:
-            reach = self._layers[path]
-            totals = _weighted_phi(noise, reach.w, getattr(reach, noise.mode))
-            self._unit_variances[key] = float(reach.shares @ np.asarray(totals))
-        return self._unit_variances[key]
+    def _ridge_variance(self, path: str, mode: Mode) -> float:
+        """The variance that λ = 1 gives the layer's outputs."""
+        key = (path, mode)
+        if key not in self._ridge_variances:
+            layer = self._layers[path]
+            self._ridge_variances[key] = layer.variance(layer.w**2, mode)
+        return self._ridge_variances[key]
+
+    def _sparse_variance(self, path: str, mode: Mode, gamma: float, relative: bool) -> float:
+        """The variance that σ² = 1 gives the layer's outputs."""
+        noise = Whiteout.bridge(1.0, gamma, mode=mode, relative=relative)
+        key = (path, mode, gamma, relative)
+        if key not in self._sparse_variances:
+            layer = self._layers[path]
+            phi = np.asarray(_phi_of_each(noise, layer.w))
+            self._sparse_variances[key] = layer.variance(phi, mode)
+        return self._sparse_variances[key]
 
     def __call__(
         self,
@@ -164,15 +133,19 @@ class Calibration:
         *,
         relative: bool = True,
     ) -> dict[str, Whiteout]:
-        """A noise for each layer, to pass to `convert`.
+        """Whiteout that adds as much variance to each layer as a dropout rate would.
 
         Args:
-            strength: The dropout rate whose variance each layer's noise is to match.
+            strength: The dropout rate, in [0, 1).
             share: The part of that variance that comes from the sparsity term σ², not from λ.
             gamma: γ, which here changes the shape of the penalty and not its strength.
-            mode: Whiteout's mode. Additive noise costs less, but a ReLU network can outgrow it.
+            mode: Whiteout's mode. Additive noise costs less, but a ReLU network can make it
+                negligible by growing its weights.
             relative: Whether weights are measured against their layer's typical size. With the
-                default mode, no rescaling of the layers then changes how loud the noise is.
+                default mode, rescaling a layer then changes its noise and its signal alike.
+
+        Returns:
+            A noise for each layer's path, to pass to `convert` or `convert_linen`.
         """
         if isinstance(strength, Layer):
             raise TypeError("Call the calibration with a dropout rate: calibrate(model, x)(0.1).")
@@ -180,34 +153,31 @@ class Calibration:
             raise ValueError(
                 f"Need 0 <= strength < 1 and 0 <= share <= 1, not {strength}, {share}."
             )
+        odds = strength / (1 - strength)  # Dropout has the variance of multiplicative λ = odds.
         noises = {}
         for path in self._layers:
-            target = strength / (1 - strength) * self._variance(path, Whiteout.fast_dropout(0.5))
-            sparse = (
-                self._variance(path, Whiteout.bridge(1.0, gamma, mode=mode, relative=relative))
-                or 1.0
-            )
-            ridge = self._variance(path, Whiteout.ridge(1.0, mode=mode)) or 1.0
-            sigma2, lam = share * target / sparse, (1 - share) * target / ridge
+            target = odds * self._ridge_variance(path, "multiplicative")
+            # A variance is zero only if all the inputs were, and then so is the target.
+            sigma2 = share * target / (self._sparse_variance(path, mode, gamma, relative) or 1.0)
+            lam = (1 - share) * target / (self._ridge_variance(path, mode) or 1.0)
             noises[path] = Whiteout(sigma2, lam, gamma, mode=mode, relative=relative)
         return noises
-
-
-@jax.jit
-def _weighted_phi(noise: Noise, w: Array, reach: Array) -> Array:
-    return (reach * jax.vmap(noise.phi)(w)).reshape(len(w), -1).sum(1)
 
 
 def calibrate(
     model: nnx.Module | nn.Module, *args: object, layers: Selector | None = None, **kwargs: object
 ) -> Calibration:
-    """Measures a model on a sample batch, to set whiteout by the dropout rate that it equals.
+    """Measures a model on a sample batch, so that whiteout can be set by a dropout rate.
 
     Args:
         model: An NNX or a Linen model.
         *args: What the model is called with; for Linen, what `apply` is, variables first.
         layers: Which layers to calibrate, as for `convert`.
         **kwargs: More arguments for the model.
+
+    Returns:
+        A function of `(strength, share, gamma, mode)`. It gives each layer the whiteout that adds
+        as much variance as dropout at the rate `strength`.
 
     Examples:
         >>> import whiteout_jax as wj
@@ -217,18 +187,12 @@ def calibrate(
         >>> wj.grid(like_dropout, strength=[0.1, 0.3], share=[0.0, 1.0], gamma=[0.5, 1.0, 1.5])
         Grid(strength: 2, share: 2, gamma: 3)
     """
-
-    def reach(noise: Noise, key: Array, x: Array, w: Array, op: Op) -> tuple[Array, ...]:
-        x, w = widen(x), widen(w)
-        additive = jax.grad(lambda phi: op.total(x, phi).mean())(w)
-        multiplicative = jax.grad(lambda phi: op.precise(x * x, phi).mean())(w)
-        # A kernel that starts at zero is measured at the size that it will grow to.
-        return jnp.where(w.any(), w, additive.sum() ** -0.5), additive, multiplicative
-
-    probe: nnx.Module | NoisyLinen
+    converted: nnx.Module | NoisyLinen
     if isinstance(model, nnx.Module):
-        probe = convert(unconvert(model), Whiteout(), rngs=nnx.Rngs(0), layers=layers)
+        converted = convert(unconvert(model), Whiteout(), rngs=nnx.Rngs(0), layers=layers)
     else:
-        probe = convert_linen(model, Whiteout(), layers=layers)
-    records = _observe(probe, args, kwargs, reach)
-    return Calibration({path: _Reach(*record) for path, record in records.items()})
+        converted = convert_linen(model, Whiteout(), layers=layers)
+    samples = {}
+    for path, measured in measure_layers(converted, args, kwargs, _sample_layer).items():
+        samples[path] = _LayerSample(measured.shares, *measured.values)
+    return Calibration(samples)

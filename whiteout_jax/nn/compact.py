@@ -32,6 +32,10 @@ def compact(model: nnx.Module) -> nnx.Sequential:
         model: An `MLP`, or an `nnx.Sequential` of dense layers and activations. `prune`, or
             `proximal` with group noise, gives it the zeros.
 
+    Returns:
+        An `nnx.Sequential` of `nnx.Linear` layers and the same activations. If inputs are dead,
+        it starts with a step whose `columns` are the positions of the others.
+
     Examples:
         >>> import whiteout_jax as wj
         >>> model = wj.MLP((4, 3, 2), rngs=nnx.Rngs(0))
@@ -45,7 +49,8 @@ def compact(model: nnx.Module) -> nnx.Sequential:
         if activation is not None:
             require_elementwise(activation, layer)
     dense = [_numbers(layer) for layer in stack.layers]
-    # Constants spread forwards, and disuse backwards. Neither can bring about more of the other.
+    # Removing a constant unit can make later ones constant, and removing an unused unit can make
+    # earlier ones unused. Neither brings about the other, so one pass in each direction is enough.
     for before, after, activation in zip(dense, dense[1:], stack.activations, strict=False):
         _fold_constant_units(before, after, activation)
     for before, after in reversed(list(itertools.pairwise(dense))):
@@ -69,13 +74,14 @@ def _used(kernel: np.ndarray) -> np.ndarray:
 
 
 def _numbers(layer: Layer) -> _Dense:
-    kernel, bias = np.asarray(layer.kernel), layer.module.bias
+    kernel, bias = np.asarray(layer.kernel), layer.bias
     if bias is None:
         return _Dense(kernel, np.zeros(kernel.shape[1], kernel.dtype))
     return _Dense(kernel, np.asarray(bias[...]))
 
 
 def _fold_constant_units(before: _Dense, after: _Dense, activation: Activation | None) -> None:
+    """Removes the units that no weight reaches, and adds their outputs to the next bias."""
     constant = ~_used(before.kernel.T)
     outputs = before.bias if activation is None else activation(jnp.asarray(before.bias)[None])[0]
     shift = np.asarray(outputs, float)[constant] @ after.kernel[constant].astype(float)

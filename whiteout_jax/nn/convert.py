@@ -10,7 +10,7 @@ from whiteout_jax.nn.listing import list_layers
 from whiteout_jax.nn.passes import mark_passes
 from whiteout_jax.nn.selection import Layer, NoiseChoice, Selector, choose, require_effect
 from whiteout_jax.nn.silence import must_use_noise
-from whiteout_jax.nn.sockets import has_custom_call
+from whiteout_jax.nn.stock_layers import has_custom_call
 from whiteout_jax.nn.subclass import extend, restore_class
 from whiteout_jax.noise import sampling
 from whiteout_jax.noise.base import Noise
@@ -22,38 +22,43 @@ def plug(layer: Layer) -> NoisyMap:
     """The layer's `NoisyMap`. One of Flax's own layers is given one, in place, if it has none."""
     if layer.hook is not None:
         return layer.hook
-    module, socket = layer.module, layer.socket
-    assert socket is not None
+    module, spec = layer.module, layer.spec
+    assert spec is not None and isinstance(module, nnx.Module)
     hook: StockMap
-    if socket.adapter is not None:
-        hook = Hook(socket.adapter, getattr(module, socket.slot), getattr(module, "mask", None))
+    if spec.adapter is not None:
+        hook = Hook(spec.adapter, getattr(module, spec.slot), getattr(module, "mask", None))
     else:
-        assert socket.noisy_class is not None
-        hook = StockMap(weights=socket.weights)
-        extend(module, socket.noisy_class)
+        assert spec.noisy_class is not None
+        hook = StockMap(weights=spec.weights)
+        extend(module, spec.noisy_class)
     if has_custom_call(module):
         extend(module, must_use_noise)
-    setattr(module, socket.slot, nnx.data(hook))
+    setattr(module, spec.slot, nnx.data(hook))
     return hook
 
 
-def _unplug(layer: Layer) -> None:
+def _remove_noise(layer: Layer) -> None:
     if layer.pruned:
         layer.parameter[...] = layer.turn(layer.kernel)
     if layer.hook is None:
         return
-    if layer.socket is None:
+    if layer.spec is None:
         layer.hook.make_plain()
     elif isinstance(layer.hook, Hook):
         original = layer.hook.original
         kind = nnx.data if isinstance(original, nnx.Module) else nnx.static
-        setattr(layer.module, layer.socket.slot, kind(original))
+        setattr(layer.module, layer.spec.slot, kind(original))
     else:
-        delattr(layer.module, layer.socket.slot)
+        delattr(layer.module, layer.spec.slot)
 
 
 def _set_noise(layer: Layer, hook: NoisyMap, noise: Noise) -> None:
-    hook.set_noise(noise, None if layer.weights is None else layer.turn(layer.weights[...]).shape)
+    kernel_shape = None
+    if layer.weights is not None:
+        kernel_shape = layer.weights.shape
+        if layer.transposed:
+            kernel_shape = (*kernel_shape[:-2], kernel_shape[-1], kernel_shape[-2])
+    hook.set_noise(noise, kernel_shape)
 
 
 def _start_noise(layer: Layer, noise: Noise, key: Array) -> None:
@@ -84,6 +89,13 @@ def convert(
         layers: Limits the conversion to a type, a path or glob, a predicate on a `Layer`, or a
             list of these.
 
+    Returns:
+        The noisy copy, which is an instance of the same class and takes the same arguments.
+
+    Raises:
+        ValueError: If no layer gets a noise, a selector matches nothing, or a selected layer can
+            take no noise.
+
     Examples:
         >>> import whiteout_jax as wj
         >>> model = nnx.Sequential(nnx.Linear(4, 2, rngs=nnx.Rngs(0)), nnx.relu)
@@ -94,9 +106,10 @@ def convert(
     require_effect(noise, layers, list_layers(model))
     noisy, key = nnx.clone(model), noise_key(rngs)
     for index, layer in enumerate(list_layers(noisy)):
-        if (chosen := choose(noise, layers, layer)) is not None:
+        chosen = choose(noise, layers, layer)
+        if chosen is not None:
             _start_noise(layer, chosen, sampling.derive(key, index))
-        elif layer.noise is not None:
+        elif layer.noise is not None:  # It keeps the noise that it had, with a new stream.
             plug(layer).start(sampling.derive(key, index), layer.stack)
     mark_passes(noisy)
     return noisy
@@ -108,6 +121,9 @@ def unconvert(model: Model) -> Model:
     Args:
         model: An NNX model. Its stock layers get their own linear maps back.
 
+    Returns:
+        The plain copy. Its state loads into a model that was never converted.
+
     Examples:
         >>> import whiteout_jax as wj
         >>> noisy = wj.NoisyLinear(4, 2, noise=wj.Whiteout(0.1), rngs=nnx.Rngs(0))
@@ -116,7 +132,7 @@ def unconvert(model: Model) -> Model:
     """
     plain = nnx.clone(model)
     for layer in list_layers(plain):
-        _unplug(layer)
+        _remove_noise(layer)
     for _, node in nnx.iter_graph(plain):
         if isinstance(node, nnx.Module):
             restore_class(node)
@@ -128,7 +144,7 @@ def set_noise(model: nnx.Module, noise: NoiseChoice) -> None:
 
     Args:
         model: A converted NNX model.
-        noise: As for `convert`.
+        noise: One noise, a mapping or a function, as for `convert`.
 
     Examples:
         >>> import whiteout_jax as wj
@@ -140,6 +156,7 @@ def set_noise(model: nnx.Module, noise: NoiseChoice) -> None:
     converted = [layer for layer in list_layers(model) if layer.noise is not None]
     require_effect(noise, None, converted)
     for layer in converted:
-        if (chosen := choose(noise, None, layer)) is not None:
+        chosen = choose(noise, None, layer)
+        if chosen is not None:
             _set_noise(layer, plug(layer), chosen)
     mark_passes(model)

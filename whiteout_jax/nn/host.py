@@ -7,12 +7,11 @@ passes on the NumPy arrays that it receives.
 
 from collections.abc import Callable, Sequence
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 from jax.extend.core import Primitive
-from jax.interpreters import mlir
+from jax.interpreters import batching, mlir
 
 Receiver = Callable[..., object]
 
@@ -23,18 +22,34 @@ _send.def_abstract_eval(lambda zero, *values, receiver: zero)
 def send_to_host(receiver: Receiver, *values: Array) -> Array:
     """Calls `receiver(*values)` with NumPy arrays, also from inside `jit`, `scan` and `vmap`.
 
-    On several devices, each one makes the same call, perhaps at the same time.
+    On several devices, each one makes the same call, perhaps at the same time. Programs with equal
+    receivers can share a compilation.
 
     Returns:
         An integer zero. Add it to a result: the call is made only if the zero is needed, and has
         been made once that result is ready.
     """
+    constants = map(lax.stop_gradient, values)
+    return _send.bind(jnp.zeros((), jnp.int32), *constants, receiver=receiver)
 
-    @jax.custom_batching.sequential_vmap
-    def send(*values: Array) -> Array:
-        return _send.bind(jnp.zeros((), jnp.int32), *values, receiver=receiver)
 
-    return send(*map(lax.stop_gradient, values))
+def _send_each(
+    operands: Sequence[Array], axes: Sequence[int | None], *, receiver: Receiver
+) -> tuple[Array, int]:
+    """The rule for `vmap`, which makes one call for each member of the batch."""
+    batched = {}
+    for position, (operand, axis) in enumerate(zip(operands, axes, strict=True)):
+        if axis is not None:
+            batched[position] = jnp.moveaxis(operand, axis, 0)
+
+    def send(member: dict[int, Array]) -> Array:
+        values = [member.get(position, operand) for position, operand in enumerate(operands)]
+        return _send.bind(*values, receiver=receiver)
+
+    return lax.map(send, batched), 0
+
+
+batching.primitive_batchers[_send] = _send_each
 
 
 @_send.def_impl

@@ -1,6 +1,6 @@
 """Flax's own dense and convolution layers, with noise."""
 
-from typing import Any
+from collections.abc import Sequence
 
 from flax import nnx
 
@@ -12,8 +12,11 @@ from whiteout_jax.noise.base import Noise
 class NoisyLinear(nnx.Linear):
     """`nnx.Linear`, with `noise` on its connections in training.
 
+    It maps `(..., in_features)` to `(..., out_features)`.
+
     Args:
-        *args: As for `nnx.Linear`.
+        in_features: The number of inputs.
+        out_features: The number of units.
         noise: Any noise.
         rngs: Seeds the weights and the noise.
         **options: As for `nnx.Linear`.
@@ -24,16 +27,29 @@ class NoisyLinear(nnx.Linear):
         (4, 2)
     """
 
-    def __init__(self, *args: Any, noise: Noise, rngs: nnx.Rngs, **options: Any) -> None:
-        super().__init__(*args, rngs=rngs, **options)
+    def __init__(
+        self,
+        in_features: int,
+        out_features: int,
+        *,
+        noise: Noise,
+        rngs: nnx.Rngs,
+        **options: object,
+    ) -> None:
+        super().__init__(in_features, out_features, rngs=rngs, **options)  # type: ignore[arg-type]
         attach(self, noise, noise_key(rngs))
 
 
 class NoisyConv(nnx.Conv):
     """`nnx.Conv`, with `noise` in training. Each use of a weight counts as its own connection.
 
+    It maps `(batch, *positions, in_features)` to `(batch, *new_positions, out_features)`.
+
     Args:
-        *args: As for `nnx.Conv`.
+        in_features: The number of input channels.
+        out_features: The number of output channels.
+        kernel_size: The shape of the window.
+        strides: The steps between windows.
         noise: Any noise.
         rngs: Seeds the weights and the noise.
         **options: As for `nnx.Conv`.
@@ -44,6 +60,16 @@ class NoisyConv(nnx.Conv):
         (1, 4, 2)
     """
 
-    def __init__(self, *args: Any, noise: Noise, rngs: nnx.Rngs, **options: Any) -> None:
-        super().__init__(*args, rngs=rngs, **options)
+    def __init__(
+        self,
+        in_features: int,
+        out_features: int,
+        kernel_size: int | Sequence[int],
+        strides: int | Sequence[int] | None = 1,
+        *,
+        noise: Noise,
+        rngs: nnx.Rngs,
+        **options: object,
+    ) -> None:
+        super().__init__(in_features, out_features, kernel_size, strides, rngs=rngs, **options)  # type: ignore[arg-type]
         attach(self, noise, noise_key(rngs))

@@ -6,7 +6,6 @@ import inspect
 import itertools
 import zlib
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
 
 import flax.linen as nn
 import jax
@@ -16,11 +15,12 @@ from flax.linen.module import InterceptorContext
 from flax.typing import VariableDict
 from jax import Array
 
+from whiteout_jax.aliases import PyTree
 from whiteout_jax.nn import linen_layers
 from whiteout_jax.nn.hook import Tap, shard_key
 from whiteout_jax.nn.selection import (
     BYPASSED,
-    LOOSE,
+    OUTSIDE_LAYERS,
     Layer,
     Layers,
     NoiseChoice,
@@ -36,12 +36,12 @@ from whiteout_jax.noise.per_weight import PerWeight, draws_weights, hold_draws
 from whiteout_jax.noise.sampling import derive
 
 STREAM = "whiteout"
-_calls = itertools.count()
+_apply_numbers = itertools.count()
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class NoisyLinen:
-    """See `convert_linen`."""
+    """A Linen model with its noise. Make one with `convert_linen`."""
 
     model: nn.Module
     noise: NoiseChoice
@@ -60,42 +60,66 @@ class NoisyLinen:
     def apply(
         self,
         variables: VariableDict,
-        *args: Any,
+        *args: PyTree,
         noise_key: Array | None,
         step: Number | None = None,
-        **kwargs: Any,
-    ) -> Any:
-        """The model's own `apply`, with noise drawn from `noise_key`, or plain if that is None.
+        **kwargs: PyTree,
+    ) -> PyTree:
+        """The model's own `apply`, with noise.
 
-        `step` is needed by a `scheduled` noise.
+        Args:
+            variables: The model's variables, just as its own `init` gave them.
+            *args: The model's inputs.
+            noise_key: Seeds the noise, so use a new one in each step. None gives the plain model.
+            step: The training step, which a `scheduled` noise needs.
+            **kwargs: More arguments for the model's `apply`, such as `rngs` and `mutable`.
+
+        Returns:
+            Whatever the model's own `apply` returns.
+
+        Examples:
+            >>> import whiteout_jax as wj
+            >>> noisy = convert_linen(nn.Dense(1, use_bias=False), wj.Whiteout(0.1))
+            >>> variables = {"params": {"kernel": jnp.ones((3, 1))}}
+            >>> noisy.apply(variables, jnp.ones(3), noise_key=None).tolist()
+            [3.0]
         """
         if noise_key is None:
             return self.model.apply(variables, *args, **kwargs)
-        return self.run(variables, args, kwargs, noise_key, step)[0]
+        outputs, _ = self.run(variables, args, kwargs, noise_key, step)
+        return outputs
 
     def list_layers(self, variables: VariableDict, *args: object, **kwargs: object) -> Layers:
         """The layers that `apply` meets on these arguments, converted or skipped."""
         found = Layers()
-        jax.eval_shape(
-            lambda: found.extend(self.run(variables, args, kwargs, jax.random.key(0), 0)[1])
-        )
+
+        def trace() -> None:
+            _, layers = self.run(variables, args, kwargs, jax.random.key(0), step=0)
+            found.extend(layers)
+
+        jax.eval_shape(trace)
         return found
 
     def run(
         self,
         variables: VariableDict,
-        args: Sequence[Any],
-        kwargs: Mapping[str, Any],
+        args: Sequence[PyTree],
+        kwargs: Mapping[str, PyTree],
         key: Array,
         step: Number | None,
         tap: Callable[[str], Tap] | None = None,
     ) -> tuple[object, Layers]:
         """The noisy outputs, and the layers that were met. `tap` can stand in for each noise."""
-        given = kwargs.get("rngs")
-        given = {} if given is None else given if isinstance(given, Mapping) else {"params": given}
         # nn.scan drops streams that it was not told of, but a stack of layers splits "params".
-        # The stream with a new name keeps nn.jit from reusing a trace with other noise in it.
-        rngs = {"params": derive(key, 0), **given, STREAM: key, f"{STREAM}{next(_calls)}": key}
+        rngs = {"params": derive(key, 0)}
+        given = kwargs.get("rngs")
+        if isinstance(given, Mapping):
+            rngs.update(given)
+        elif given is not None:
+            rngs["params"] = given
+        rngs[STREAM] = key
+        # A stream with a new name keeps nn.jit from reusing a trace with other noise in it.
+        rngs[f"{STREAM}{next(_apply_numbers)}"] = key
         interceptor = _Interceptor(self, variables, key, step, tap)
         with nn.intercept_methods(interceptor):
             out = self.model.apply(variables, *args, **{**kwargs, "rngs": rngs})
@@ -118,8 +142,8 @@ class _Interceptor:
         self._wrapper, self._key, self._step, self._tap = wrapper, key, step, tap
         self._stored = traverse_util.flatten_dict(nn.unbox(variables).get("params", {}), sep="/")
         self._found: dict[str, Layer] = {}
-        self._heard: set[str] = set()
-        self._twins: list[nn.Module] = []
+        self._made_noisy: set[str] = set()
+        self._copies: list[nn.Module] = []  # They are noisy already, and are not intercepted again.
 
     def __call__(
         self,
@@ -129,38 +153,42 @@ class _Interceptor:
         context: InterceptorContext,
     ) -> object:
         module = context.module
-        if any(module is twin for twin in self._twins):
+        if any(module is copy for copy in self._copies):
             return method(*args, **kwargs)
         function = inspect.unwrap(getattr(context.orig_method, "func", method))
-        called = context.method_name == "__call__"
-        if called and isinstance(module, nn.RNN):
+        is_call = context.method_name == "__call__"
+        if is_call and isinstance(module, nn.RNN):
             streams = {STREAM: True, **module.split_rngs}
-            return self._call_twin(linen_layers.twin(module, split_rngs=streams), args, kwargs)
+            return self._call_copy(
+                linen_layers.bound_copy(module, split_rngs=streams), args, kwargs
+            )
         if function is inspect.unwrap(nn.OptimizedLSTMCell.__call__):
             return linen_layers.with_dense_layers(module)(*args, **kwargs)  # type: ignore[arg-type]
 
-        stand_in = linen_layers.STAND_INS.get(function)
-        layer = self._meet(module) if called or stand_in else None
+        replacement = linen_layers.REPLACEMENTS.get(function)
+        layer = self._record(module) if is_call or replacement else None
         if layer is None or layer.noise is None:
             return method(*args, **kwargs)
         noisy = functools.partial(self._noisy_product, layer, layer.noise)
-        if stand_in:
-            return stand_in(noisy, module, *args, **kwargs)
+        if replacement:
+            return replacement(noisy, module, *args, **kwargs)
         if linen_layers.has_hook(module):
-            return self._call_twin(linen_layers.hooked(noisy, module), args, kwargs)
+            return self._call_copy(linen_layers.with_hook(noisy, module), args, kwargs)
         return method(*args, **kwargs)
 
-    def _call_twin(
-        self, twin: nn.Module, args: Sequence[object], kwargs: Mapping[str, object]
+    def _call_copy(
+        self, copy: nn.Module, args: Sequence[object], kwargs: Mapping[str, object]
     ) -> object:
-        self._twins.append(twin)
+        self._copies.append(copy)
         try:
-            return twin(*args, **kwargs)
+            return copy(*args, **kwargs)
         finally:
-            self._twins.pop()
+            self._copies.pop()
 
-    def _meet(self, module: nn.Module) -> Layer | None:
-        if (layer := linen_layers.describe(module)) is None:
+    def _record(self, module: nn.Module) -> Layer | None:
+        """Notes the layer that a module is, if it is one, with the noise that is chosen for it."""
+        layer = linen_layers.describe(module)
+        if layer is None:
             return None
         noise = choose(self._wrapper.noise, self._wrapper.layers, layer)
         self._found[layer.path] = dataclasses.replace(layer, noise=noise)
@@ -171,14 +199,17 @@ class _Interceptor:
             if self._step is None:
                 raise ValueError("A scheduled noise needs `step=` in apply.")
             noise = at_step(noise, self._step)
-        self._heard.add(layer.path)
+        self._made_noisy.add(layer.path)
+        # Within a stack of scanned layers, `w` is one slice of the weights that are stored.
         stacked = any(jnp.ndim(self._stored.get(path, w)) > w.ndim for path in _weight_paths(layer))
         if draws_weights(noise) and not stacked:
             # A key from the layer's path is the same at each time step.
             path_number = jnp.uint32(zlib.crc32(layer.path.encode()))
             noise = hold_draws(noise, shard_key(derive(self._key, path_number), w, w))
-        needs_no_key = isinstance(noise, PerWeight) and not stacked
-        key = self._key if needs_no_key else shard_key(_fresh_key(layer, stacked), x, w)
+        if isinstance(noise, PerWeight) and not stacked:
+            key = self._key  # It is not used, so a scan that has no stream for it does no harm.
+        else:
+            key = shard_key(_fresh_key(layer, stacked), x, w)
         if self._tap is None:
             return noise(key, x, w, op)
         return self._tap(layer.path)(noise, key, x, w, op)
@@ -187,13 +218,13 @@ class _Interceptor:
         """The layers that ran, and then the weight matrices that belong to none of them."""
         layers = Layers()
         for layer in self._found.values():
-            if layer.noise is not None and layer.path not in self._heard:
+            if layer.noise is not None and layer.path not in self._made_noisy:
                 layer = dataclasses.replace(layer, noise=None, obstacle=BYPASSED)
             layers.append(layer)
-        served = {path for layer in layers for path in _weight_paths(layer)}
+        in_layers = {path for layer in layers for path in _weight_paths(layer)}
         for path, array in self._stored.items():
-            if path not in served and is_kernel(path, jnp.ndim(array)):
-                layers.append(Layer(path, array, obstacle=LOOSE))
+            if path not in in_layers and is_kernel(path, jnp.ndim(array)):
+                layers.append(Layer(path, array, obstacle=OUTSIDE_LAYERS))
         return layers
 
 
@@ -203,6 +234,7 @@ def _weight_paths(layer: Layer) -> list[str]:
 
 def _fresh_key(layer: Layer, stacked: bool) -> Array:
     module = layer.module
+    assert isinstance(module, nn.Module)
     if module.has_rng(STREAM):
         return module.make_rng(STREAM)
     if module.has_rng("params") and stacked:
@@ -213,8 +245,10 @@ def _fresh_key(layer: Layer, stacked: bool) -> Array:
     )
 
 
-def _frozen(selector: Selector | None) -> Selector | None:
-    return tuple(map(_frozen, selector)) if isinstance(selector, list | tuple) else selector  # type: ignore[arg-type]
+def _hashable(selector: Selector) -> Selector:
+    if isinstance(selector, list | tuple):
+        return tuple(map(_hashable, selector))
+    return selector
 
 
 def convert_linen(
@@ -228,8 +262,11 @@ def convert_linen(
 
     Args:
         model: Any Linen module.
-        noise: As for `convert`.
-        layers: As for `convert`.
+        noise: One noise, a mapping from selectors to noises, or a function, as for `convert`.
+        layers: Limits the noise to a type, a path or glob, a predicate, or a list of these.
+
+    Returns:
+        A wrapper, whose `apply` is the model's own with the extra arguments `noise_key` and `step`.
 
     Examples:
         >>> import whiteout_jax as wj
@@ -243,4 +280,6 @@ def convert_linen(
             f"Expected a Linen module, not {type(model).__name__}. For NNX, use convert, and for "
             "any other model, noisy_weights."
         )
-    return NoisyLinen(model, dict(noise) if isinstance(noise, Mapping) else noise, _frozen(layers))
+    if isinstance(noise, Mapping):
+        noise = dict(noise.items())  # Later changes to the caller's mapping must not reach it.
+    return NoisyLinen(model, noise, None if layers is None else _hashable(layers))

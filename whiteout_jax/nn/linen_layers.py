@@ -19,7 +19,7 @@ NoisyProduct = Callable[[Array, Array, Op], Array]
 def describe(module: nn.Module) -> Layer | None:
     """The layer that a bound module is, if it is one of Flax's own."""
     path = "/".join(module.path)
-    builders = (f"{name}_cls" for name in ("dot_general", "conv_general_dilated"))
+    builders = ("dot_general_cls", "conv_general_dilated_cls")
     if any(getattr(module, name, None) for name in builders):
         return Layer(path, module, obstacle="it builds its own linear map")
     if isinstance(module, nn.Dense | nn.Embed):
@@ -39,7 +39,7 @@ def describe(module: nn.Module) -> Layer | None:
     return None
 
 
-def twin(module: nn.Module, **changes: object) -> nn.Module:
+def bound_copy(module: nn.Module, **changes: object) -> nn.Module:
     """A copy of a bound module with other fields. It has the same variables and random streams."""
     assert module.scope is not None
     return module.clone(parent=module.scope.rewound(), **changes)  # type: ignore[arg-type]
@@ -49,15 +49,20 @@ def has_hook(module: nn.Module) -> bool:
     return isinstance(module, nn.Dense | nn.DenseGeneral | nn.Conv)
 
 
-def hooked(noisy: NoisyProduct, module: nn.Module) -> nn.Module:
-    """A twin of a dense or convolution layer, with `noisy` in its hook."""
+def with_hook(noisy: NoisyProduct, module: nn.Module) -> nn.Module:
+    """A copy of a dense or convolution layer, with `noisy` in its hook."""
     adapter: adapters.Adapter = adapters.dot_general
     name = "dot_general"
     if isinstance(module, nn.Conv):
         name = "conv_general_dilated"
         adapter = functools.partial(adapters.Convolution.of(module), mask=module.mask)
     plain = getattr(module, name) or getattr(lax, name)
-    return twin(module, **{name: lambda *args, **options: noisy(*adapter(plain, *args, **options))})
+
+    def linear_map(*args: object, **options: object) -> Array:
+        x, w, op = adapter(plain, *args, **options)
+        return noisy(x, w, op)
+
+    return bound_copy(module, **{name: linear_map})
 
 
 def with_dense_layers(cell: nn.OptimizedLSTMCell) -> nn.LSTMCell:
@@ -102,8 +107,8 @@ def _einsum(
     return out + (noisy(x, w, op) - op(x, w)).astype(out.dtype)
 
 
-# For the layers with no hook: what stands in for each of Flax's own methods.
-STAND_INS: dict[object, Callable[..., Array]] = {
+# For the layers with no hook: what is called in place of each of Flax's own methods.
+REPLACEMENTS: dict[object, Callable[..., Array]] = {
     inspect.unwrap(nn.Embed.__call__): _lookup,
     inspect.unwrap(nn.Embed.attend): _attend,
     inspect.unwrap(nn.ConvTranspose.__call__): _transposed_convolution,

@@ -17,12 +17,12 @@ from whiteout_jax.nn.subclass import Method, extend
 @contextlib.contextmanager
 def one_pass(model: nnx.Module) -> Iterator[None]:
     """Everything that `model` does inside this block is one step. The outermost block counts."""
-    hooks = [
-        node
-        for _, node in nnx.iter_graph(model)
-        if isinstance(node, NoisyMap) and node.counts_passes
-        if node.pass_start is None and not node.plain_now
-    ]
+    hooks = []
+    for _, node in nnx.iter_graph(model):
+        if isinstance(node, NoisyMap) and node.counts_passes and not node.plain_now:
+            is_within_pass = node.pass_start is not None
+            if not is_within_pass:
+                hooks.append(node)
     for hook in hooks:
         hook.begin_pass()
     try:

@@ -1,7 +1,6 @@
 """Noise for any model at all: its parameters, with noise drawn into each kernel."""
 
 import fnmatch
-from collections.abc import Mapping
 from typing import TypeVar
 
 import jax
@@ -18,6 +17,7 @@ from whiteout_jax.nn.selection import (
     choose,
     is_kernel,
     require_effect,
+    selectors_of,
 )
 from whiteout_jax.noise.base import Noise, Number
 from whiteout_jax.noise.compose import at_step, has_schedule
@@ -50,6 +50,9 @@ def noisy_weights(
             glob that ends with an array's own name, such as "*/bias", also reaches other arrays.
         step: The training step, for a `scheduled` noise.
 
+    Returns:
+        A pytree with the structure, shapes and dtypes of `params`.
+
     Examples:
         >>> import whiteout_jax as wj
         >>> params = {"w": jnp.ones((3, 2)), "b": jnp.zeros(2)}
@@ -59,44 +62,46 @@ def noisy_weights(
     """
     key = as_key(key)
     leaves, structure = jax.tree.flatten(params)
-    candidates = {
-        index: layer
-        for index, layer in arrays_of(params).items()
-        if is_kernel(layer.path, layer.module.ndim) or _named(noise, layers, layer)
-    }
+    selectors = selectors_of(noise, None) if layers is None else layers
+    candidates = {}
+    for index, layer in arrays_of(params).items():
+        if is_kernel(layer.path, layer.parameter.ndim) or _names_array(selectors, layer):
+            candidates[index] = layer
     require_effect(noise, layers, candidates.values())
     for index, layer in candidates.items():
-        if (chosen := choose(noise, layers, layer)) is not None:
+        chosen = choose(noise, layers, layer)
+        if chosen is not None:
             w = jnp.asarray(leaves[index])
-            leaves[index] = _per_weight(chosen, step).draw(shard_key(derive(key, index), w, w), w)
+            own_key = shard_key(derive(key, index), w, w)
+            leaves[index] = _per_weight(chosen, step).draw(own_key, w)
     return jax.tree.unflatten(structure, leaves)
 
 
 def arrays_of(params: object) -> dict[int, Layer]:
     """The trainable arrays of floats in a pytree, by their position among its leaves."""
-    found, position = {}, 0
     nodes = jax.tree.leaves_with_path(params, is_leaf=lambda node: isinstance(node, nnx.Variable))
     # An NNX model says which of its arrays are trained. In other trees, any may be.
-    trained = nnx.Param if any(isinstance(node, nnx.Variable) for _, node in nodes) else object
+    is_nnx = any(isinstance(node, nnx.Variable) for _, node in nodes)
+    found = {}
+    position = 0
     for path, node in nodes:
         array = node.get_value() if isinstance(node, nnx.Variable) else node
-        is_array = isinstance(node, trained) and isinstance(array, Array | np.ndarray)
-        if is_array and jnp.issubdtype(array.dtype, jnp.floating):
+        is_trained = isinstance(node, nnx.Param) or not is_nnx
+        is_array = isinstance(array, Array | np.ndarray)
+        if is_trained and is_array and jnp.issubdtype(array.dtype, jnp.floating):
             name = jax.tree_util.keystr(path, simple=True, separator="/")
-            found[position] = Layer(name, array, weights=array)
+            found[position] = Layer(name, array, weights=node)
         position += len(jax.tree.leaves(node))
     return found
 
 
-def _named(noise: NoiseChoice, layers: Selector | None, layer: Layer) -> bool:
+def _names_array(selector: Selector, layer: Layer) -> bool:
     """Whether a selector asks for this very array, and not just for all that lies under a path."""
-    if layers is None:
-        return isinstance(noise, Mapping) and _named(noise, list(noise), layer)
-    if isinstance(layers, list | tuple):
-        return any(_named(noise, part, layer) for part in layers)
-    if isinstance(layers, str):
-        return not layers.endswith("*") and fnmatch.fnmatchcase(layer.path, layers)
-    return not isinstance(layers, type)
+    if isinstance(selector, list | tuple):
+        return any(_names_array(part, layer) for part in selector)
+    if isinstance(selector, str):
+        return not selector.endswith("*") and fnmatch.fnmatchcase(layer.path, selector)
+    return not isinstance(selector, type)  # A predicate is shown every array.
 
 
 def _per_weight(noise: Noise, step: Number | None) -> PerWeight:

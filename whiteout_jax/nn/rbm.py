@@ -27,16 +27,18 @@ class Energy(NamedTuple):
         return x @ self.kernel + self.hidden_bias
 
     def free_energy(self, x: Array) -> Array:
+        """F(x) = -b·x - Σ_k softplus(x·w_k + a_k), for each row."""
         return -x @ self.visible_bias - jax.nn.softplus(self.hidden(x)).sum(-1)
 
     def gibbs(self, key: Array, x: Array) -> tuple[Array, Array]:
-        """One sweep. Returns the new visible units and their logits."""
+        """One step of Gibbs sampling. Returns the new visible units and their logits."""
 
         def draw(index: int, logits: Array) -> Array:
             uniform = sampling.uniform(sampling.derive(key, index), logits.shape)
             return (uniform < jax.nn.sigmoid(logits)).astype(x.dtype)
 
-        logits = draw(0, self.hidden(x)) @ self.kernel.T + self.visible_bias
+        hidden = draw(0, self.hidden(x))
+        logits = hidden @ self.kernel.T + self.visible_bias
         return draw(1, logits), logits
 
 
@@ -47,13 +49,13 @@ class Chains(nnx.Variable):
 class RBM(nnx.Module):
     """A binary RBM. Train it with `fit(rbm, x, objective=ContrastiveDivergence())`.
 
-    Calling it gives the hidden units' probabilities, without noise.
+    Calling it on rows x visible units gives the hidden units' probabilities, without noise.
 
     Args:
         visible: The number of visible units.
         hidden: The number of hidden units.
         noise: A `GaussianNoise`. Additive noise is a random hidden bias. Multiplicative noise
-            needs a whole noisy kernel for each example, and is much dearer.
+            needs a whole noisy kernel for each example, and is much slower.
         chains: The number of persistent chains (PCD). With none, chains start at the data (CD).
         rngs: Seeds the weights and the chains.
 
@@ -85,6 +87,7 @@ class RBM(nnx.Module):
 
     @property
     def energy(self) -> Energy:
+        """The parameters as plain arrays, without noise."""
         return Energy(
             self.hook.masked(self.weights[...]), self.hidden_bias[...], self.visible_bias[...]
         )
@@ -103,11 +106,27 @@ class RBM(nnx.Module):
         return jax.nn.sigmoid(self.energy.hidden(x))
 
     def initialize(self, mlp: Model) -> Model:
-        """A copy of `mlp`, any stack of dense layers, whose first layer is this RBM's."""
+        """Starts a network's first layer from this machine's weights and hidden bias.
+
+        Args:
+            mlp: An `MLP` or another stack of dense layers, whose first layer is visible x hidden.
+
+        Returns:
+            A copy of `mlp` with that first layer.
+
+        Examples:
+            >>> import whiteout_jax as wj
+            >>> rbm = RBM(4, 2, rngs=nnx.Rngs(0))
+            >>> mlp = rbm.initialize(wj.MLP((4, 2), rngs=nnx.Rngs(1)))
+            >>> bool((wj.list_layers(mlp)[0].kernel == rbm.weights[...]).all())
+            True
+        """
         copy = nnx.clone(mlp)
         first = dense_stack(copy).layers[0]
         if first.kernel.shape != self.weights.shape:
             raise ValueError(f"The RBM is {self.weights.shape}, the layer {first.kernel.shape}.")
+        if first.bias is None:
+            raise ValueError("The first layer needs a bias, to take the RBM's hidden bias.")
         first.parameter[...] = first.turn(self.weights[...])
-        first.module.bias[...] = self.hidden_bias[...]
+        first.bias[...] = self.hidden_bias[...]
         return copy

@@ -4,17 +4,17 @@ import dataclasses
 import fnmatch
 import inspect
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any
+from typing import TypeAlias
 
 from flax import nnx
 from jax import Array
 
 from whiteout_jax.nn.hook import NoisyMap
-from whiteout_jax.nn.sockets import Socket
+from whiteout_jax.nn.stock_layers import KernelSpec
 from whiteout_jax.noise.base import Noise
 
 BYPASSED = "its __call__ does not use the linear map of the layer that it extends"
-LOOSE = "it is used outside any layer that takes noise; see NoisyMap and noisy_weights"
+OUTSIDE_LAYERS = "it is used outside any layer that takes noise; see NoisyMap and noisy_weights"
 _NOT_KERNELS = ("b", "scale", "offset", "mean", "var", "mask")
 
 
@@ -30,21 +30,21 @@ class Layer:
 
     Attributes:
         path: Its place in the model, such as "blocks/0/attention/query".
-        module: The Flax module.
+        module: The Flax module; or the array itself, where no module is known.
         input_axes: The axes of its kernel that hold inputs, counted from the end.
         unit_axes: The axes of its kernel that hold units, counted from the end.
         rank: For a convolution, the number of axes of its kernel.
-        obstacle: Why it cannot be converted, if it cannot.
+        obstacle: The reason why it cannot be converted, if there is one.
         noise: Its noise, if it has been converted.
         hook: In NNX, the `NoisyMap` that holds that noise.
         weights: In NNX, the parameter that holds its kernel.
         transposed: Whether that parameter is stored as units x inputs.
-        socket: In one of Flax's own NNX layers, where a hook plugs in.
+        spec: For one of Flax's own NNX layers, where its kernel and its noise are kept.
         host: For an adapter, the `LoRALinear` that it is part of.
     """
 
     path: str
-    module: Any = dataclasses.field(repr=False)
+    module: object = dataclasses.field(repr=False)
     input_axes: tuple[int, ...] = (-2,)
     unit_axes: tuple[int, ...] = (-1,)
     rank: int = 0
@@ -53,7 +53,7 @@ class Layer:
     hook: NoisyMap | None = dataclasses.field(default=None, repr=False)
     weights: nnx.Variable | None = dataclasses.field(default=None, repr=False, compare=False)
     transposed: bool = False
-    socket: Socket | None = dataclasses.field(default=None, repr=False)
+    spec: KernelSpec | None = dataclasses.field(default=None, repr=False)
     host: nnx.Module | None = dataclasses.field(default=None, repr=False)
 
     @property
@@ -72,7 +72,13 @@ class Layer:
         return self.masked(self.turn(self.parameter[...]))
 
     @property
+    def bias(self) -> nnx.Variable | None:
+        """In NNX, the parameter that holds its bias, if it has one."""
+        return getattr(self.module, "bias", None)
+
+    @property
     def pruned(self) -> bool:
+        """Whether it has a mask from `prune`."""
         return self.hook is not None and self.hook.kept is not None
 
     def masked(self, like_kernel: Array) -> Array:
@@ -82,8 +88,8 @@ class Layer:
     @property
     def stack(self) -> tuple[int, ...]:
         """The leading shape of its weights, if it is a stack of scanned layers."""
-        if self.socket is not None:
-            return self.parameter.shape[: -len(self.socket.shape)]
+        if self.spec is not None:
+            return self.parameter.shape[: -len(self.spec.shape)]
         if self.transposed:
             return self.parameter.shape[:-2]
         return () if self.hook is None else self.hook.stack
@@ -112,12 +118,18 @@ class Layers(list[Layer]):
         return "\n".join(map(str, self))
 
 
-Selector = type | str | Callable[[Layer], bool] | Sequence["Selector"]
-NoiseChoice = Noise | Mapping[Any, Noise | None] | Callable[[Layer], Noise | None]
+Selector: TypeAlias = type | str | Callable[[Layer], bool] | Sequence["Selector"]
+# A mapping is invariant in its keys, so that of strings, which is the commonest, is named apart.
+NoiseMapping = Mapping[str, Noise | None] | Mapping[Selector, Noise | None]
+NoiseChoice = Noise | NoiseMapping | Callable[[Layer], Noise | None]
 
 
 def matches(selector: Selector, layer: Layer) -> bool:
-    """A type, a path (a glob; it includes what lies under it), a predicate, or any of several."""
+    """Whether a selector picks the layer.
+
+    A selector is a type, a predicate, a path, or a list of those. A path may be a glob, and also
+    picks everything that lies under it.
+    """
     if isinstance(selector, type):
         return isinstance(layer.module, selector) or isinstance(layer.host, selector)
     if isinstance(selector, str):
@@ -140,6 +152,25 @@ def _require_one_argument(predicate: Callable[..., object]) -> None:
         ) from None
 
 
+def _first_match(noises: NoiseMapping, layer: Layer) -> tuple[Selector | None, Noise | None]:
+    for selector, noise in noises.items():
+        if matches(selector, layer):
+            return selector, noise
+    return None, None
+
+
+def selectors_of(noise: NoiseChoice, layers: Selector | None) -> list[Selector]:
+    """Each selector in `layers`, and each key of a mapping of noises."""
+    selectors: list[Selector] = []
+    if isinstance(layers, list | tuple):
+        selectors += layers
+    elif layers is not None:
+        selectors.append(layers)
+    if isinstance(noise, Mapping):
+        selectors += noise.keys()
+    return selectors
+
+
 def choose(noise: NoiseChoice, layers: Selector | None, layer: Layer) -> Noise | None:
     """The noise for `layer`, or None to leave it plain."""
     if layer.obstacle or (layers is not None and not matches(layers, layer)):
@@ -147,7 +178,8 @@ def choose(noise: NoiseChoice, layers: Selector | None, layer: Layer) -> Noise |
     if isinstance(noise, Noise):
         return noise
     if isinstance(noise, Mapping):
-        return next((value for key, value in noise.items() if matches(key, layer)), None)
+        _, chosen = _first_match(noise, layer)
+        return chosen
     if isinstance(noise, type) or not callable(noise):
         raise TypeError(f"Expected a noise, such as Whiteout(...), not {noise!r}.")
     return noise(layer)
@@ -156,12 +188,11 @@ def choose(noise: NoiseChoice, layers: Selector | None, layer: Layer) -> Noise |
 def require_effect(noise: NoiseChoice, layers: Selector | None, found: Iterable[Layer]) -> None:
     """Refuses a conversion that does nothing, and a selector that does not get what it asks for."""
     table = Layers(found)
-    selectors = [] if layers is None else layers if isinstance(layers, list | tuple) else [layers]
-    for selector in [*selectors, *(noise if isinstance(noise, Mapping) else ())]:
+    for selector in selectors_of(noise, layers):
         if not any(not layer.obstacle and matches(selector, layer) for layer in table):
             raise ValueError(f"{selector!r} selects no layer that takes noise. Layers:\n{table}")
     for layer in table:
-        if layer.obstacle and layer.obstacle != LOOSE and _asked_for(noise, layers, layer):
+        if layer.obstacle and layer.obstacle != OUTSIDE_LAYERS and _asked_for(noise, layers, layer):
             raise ValueError(
                 f"{layer.path!r} was selected, but can take no noise: {layer.obstacle}. "
                 "Leave it out, or give it noise with NoisyMap or noisy_weights."
@@ -174,8 +205,8 @@ def _asked_for(noise: NoiseChoice, layers: Selector | None, layer: Layer) -> boo
     """Whether a selector other than "everything" would give the layer a noise."""
     if layers is not None and not matches(layers, layer):
         return False
-    by_layers = layers is not None and layers != "*"
+    named_in_layers = layers is not None and layers != "*"
     if not isinstance(noise, Mapping):
-        return by_layers
-    first = next((selector for selector in noise if matches(selector, layer)), None)
-    return first is not None and noise[first] is not None and (by_layers or first != "*")
+        return named_in_layers
+    selector, chosen = _first_match(noise, layer)
+    return chosen is not None and (named_in_layers or selector != "*")

@@ -19,6 +19,7 @@ def must_use_noise(call: Method) -> Method:
     def __call__(self: nnx.Module, *args: object, **kwargs: object) -> object:
         hooks = [hook for hook in vars(self).values() if isinstance(hook, StockMap)]
         counts = [hook.rngs.count for hook in hooks if hook.rngs is not None and not hook.plain_now]
+        # A draw replaces its stream's count. The values may be traced, so identity is the test.
         before = [count.get_value() for count in counts]
         out = call(self, *args, **kwargs)
         if any(count.get_value() is old for count, old in zip(counts, before, strict=True)):
@@ -33,29 +34,31 @@ def must_use_noise(call: Method) -> Method:
 def require_heard(model: nnx.Module, x: object) -> None:
     """Refuses a model whose `model(x)` reads a noisy layer's weights and never calls the layer."""
     noisy = [layer.path for layer in list_layers(model) if layer.noise is not None]
-    heard = set()
+    called = set()
 
     def tap(path: str) -> Tap:
         def record(noise: object, key: Array, x: Array, w: Array, op: Method) -> Array:
-            heard.add(path)
+            called.add(path)
             return jnp.asarray(op(x, w))
 
         return record
 
-    def listen(x: object) -> object:
+    def call_with_taps(x: object) -> object:
         copy = noisy_copy(model, jax.random.key(0), tap)
         copy.train()
         return copy(x)
 
     if noisy:
-        jax.eval_shape(listen, x)
+        jax.eval_shape(call_with_taps, x)
     for path in noisy:
         # A layer that the model does not use at all, such as a spare head, does no harm.
-        if path not in heard and _reaches_outputs(model, path, x):
+        if path not in called and _reaches_outputs(model, path, x):
             raise ValueError(f"The model uses the weights of {path!r} without noise. {_REMEDY}")
 
 
 def _reaches_outputs(model: nnx.Module, path: str, x: object) -> bool:
+    """Whether the outputs depend on a layer's weights, as they do if NaN in those reaches them."""
+
     def gives_nan(factor: float) -> bool:
         copy = nnx.clone(model)
         layers = list_layers(copy)

@@ -56,15 +56,15 @@ def dense_stack(model: nnx.Module, *, evaluating: bool = False) -> DenseStack:
     """
     known = {id(layer.module): layer for layer in list_layers(model) if not layer.obstacle}
     layers: list[Layer] = []
-    gaps: list[list[Activation]] = [[]]
+    between: list[list[Activation]] = [[]]  # The functions before each layer, and after the last.
     for step in _steps(model):
         if evaluating and isinstance(step, nnx.Dropout):
             continue
         if not isinstance(step, nnx.Module) or isinstance(step, SelectInputs):
-            gaps[-1].append(step)
+            between[-1].append(step)
         elif _is_dense(step) and id(step) in known:
             layers.append(known[id(step)])
-            gaps.append([])
+            between.append([])
         else:
             raise TypeError(
                 "This needs an MLP, or an nnx.Sequential of dense layers and activations, and "
@@ -72,7 +72,7 @@ def dense_stack(model: nnx.Module, *, evaluating: bool = False) -> DenseStack:
             )
     if not layers:
         raise TypeError("This needs a model with at least one dense layer.")
-    return DenseStack(gaps[0], layers, [_composed(gap) for gap in gaps[1:]])
+    return DenseStack(between[0], layers, [_composed(functions) for functions in between[1:]])
 
 
 def _steps(module: Activation) -> Iterator[Activation]:
@@ -94,8 +94,10 @@ def _calls_like(module: object, stock: type) -> bool:
 
 
 def _composed(functions: list[Activation]) -> Activation | None:
-    if len(functions) < 2:
-        return functions[0] if functions else None
+    if not functions:
+        return None
+    if len(functions) == 1:
+        return functions[0]
     return functools.partial(apply_all, tuple(functions))
 
 
@@ -113,7 +115,10 @@ def require_elementwise(activation: Activation, layer: Layer) -> None:
     with jax.ensure_compile_time_eval(), contextlib.suppress(jax.errors.TracerArrayConversionError):
         together = np.asarray(activation(jnp.asarray(u))).ravel()
         apart = np.asarray(activation(jnp.asarray(u.reshape(-1, 1)))).ravel()
-        if apart.shape != together.shape or not np.allclose(together, apart, 1e-4, 1e-5, True):
+        is_same = apart.shape == together.shape and np.allclose(
+            together, apart, rtol=1e-4, atol=1e-5, equal_nan=True
+        )
+        if not is_same:
             raise TypeError(f"The function after {layer.path!r} must act on each unit alone.")
 
 

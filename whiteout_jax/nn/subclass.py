@@ -15,13 +15,14 @@ Method = Callable[..., object]
 Addition = type | Callable[[Method], Method]
 
 
-def _history(cls: type) -> tuple[type, tuple[Addition, ...]]:
+def _parts_of(cls: type) -> tuple[type, tuple[Addition, ...]]:
     """The class as it was written, and what has been added to it."""
     return vars(cls).get("_extends", (cls, ()))
 
 
 @functools.cache
 def _extended(original: type, additions: tuple[Addition, ...]) -> type:
+    """The class with these additions. It is cached, so that equal models share a compilation."""
     if not additions:
         return original
     base, addition = _extended(original, additions[:-1]), additions[-1]
@@ -41,26 +42,27 @@ def _extended(original: type, additions: tuple[Addition, ...]) -> type:
     return types.new_class(original.__name__, bases, options, lambda body: body.update(members))
 
 
-def _blank(original: type, additions: tuple[Addition, ...]) -> object:
+def _new_instance(original: type, additions: tuple[Addition, ...]) -> object:
     return object.__new__(_extended(original, additions))
 
 
 def _reduce(module: nnx.Module, protocol: int) -> tuple[object, ...]:
     """`pickle` cannot import a class that was made here, so it is told how to make it."""
-    return _blank, _history(type(module)), module.__getstate__()
+    return _new_instance, _parts_of(type(module)), module.__getstate__()
 
 
 def extend(module: nnx.Module, addition: Addition) -> None:
     """Adds to the module's class, in place, unless that has been done before."""
-    original, additions = _history(type(module))
+    original, additions = _parts_of(type(module))
     if addition not in additions:
         object.__setattr__(module, "__class__", _extended(original, (*additions, addition)))
 
 
 def restore_class(module: nnx.Module) -> None:
-    object.__setattr__(module, "__class__", _history(type(module))[0])
+    """Takes all additions away again, in place."""
+    object.__setattr__(module, "__class__", _parts_of(type(module))[0])
 
 
 def own_call(module: object) -> Method:
     """The `__call__` of the module's class as it was written."""
-    return inspect.unwrap(_history(type(module))[0].__call__)
+    return inspect.unwrap(_parts_of(type(module))[0].__call__)

@@ -25,6 +25,7 @@ class _Dropping(Noise):
 
     @property
     def odds(self) -> Array:
+        """τ / (1 - τ)."""
         return jnp.asarray(self.rate / (1 - self.rate))
 
     def phi(self, w: Array) -> Array:
@@ -51,7 +52,9 @@ class Dropout(_Dropping):
 
 
 class DropConnect(_Dropping):
-    """Zeroes each weight with probability `rate`. One draw serves the whole batch.
+    """Zeroes each weight with probability `rate`, and scales up the rest.
+
+    One draw serves the whole batch.
 
     Attributes:
         rate: τ, in [0, 1). The variance is τ / (1 - τ) times the squared signal.
@@ -107,8 +110,10 @@ class Shakeout(_Dropping):
         return self.odds * (w + self.c * jnp.sign(w)) ** 2
 
     def perturb(self, key: Array, x: Array, w: Array, op: Op) -> Perturbed:
-        dropped, soft = self._drop(key, x), jnp.tanh(w)
-        sign = lax.stop_gradient(jnp.sign(w)) + (soft - lax.stop_gradient(soft))
+        dropped = self._drop(key, x)
+        soft_sign = jnp.tanh(w)
+        # The bracket is zero, so it changes the gradient and not the value.
+        sign = lax.stop_gradient(jnp.sign(w)) + (soft_sign - lax.stop_gradient(soft_sign))
         return dropped, w, self.c * op(dropped - x, sign)
 
 

@@ -14,7 +14,7 @@ from whiteout_jax.noise.ops import Op
 
 
 class Chain(Noise):
-    """See `chain`."""
+    """Noises that are applied in turn. Make one with `chain`."""
 
     parts: tuple[Noise, ...]
 
@@ -41,6 +41,9 @@ def chain(*parts: Noise) -> Chain:
     Args:
         *parts: One or more noises.
 
+    Returns:
+        One noise. It has no `phi`, because the parts' variances do not simply add.
+
     Examples:
         >>> import whiteout_jax as wj
         >>> both = wj.chain(wj.Jitter(0.1), wj.Whiteout(0.2))
@@ -53,7 +56,7 @@ def chain(*parts: Noise) -> Chain:
 
 
 class Scheduled(Noise):
-    """See `scheduled`."""
+    """A noise whose settings follow schedules. Make one with `scheduled`."""
 
     noise: Noise
     schedules: tuple[tuple[str, Callable[..., ArrayLike]], ...] = static()
@@ -74,6 +77,9 @@ def scheduled(noise: Noise, **schedules: Callable[..., ArrayLike]) -> Scheduled:
         noise: Any noise.
         **schedules: For each setting that is to change, a function of the step.
 
+    Returns:
+        A noise, for `convert` and for any other place that takes one.
+
     Examples:
         >>> import optax
         >>> import whiteout_jax as wj
@@ -83,7 +89,8 @@ def scheduled(noise: Noise, **schedules: Callable[..., ArrayLike]) -> Scheduled:
     """
     fields = dataclasses.fields(noise)  # type: ignore[arg-type]
     names = [field.name for field in fields if not field.metadata.get("static")]
-    if unknown := sorted(set(schedules) - set(names)):
+    unknown = sorted(set(schedules) - set(names))
+    if unknown:
         raise ValueError(f"{type(noise).__name__} has no setting {unknown}; it has {names}.")
     result = Scheduled(noise, tuple(schedules.items()))
     at_step(result, 0)  # Validates the first values.
@@ -110,7 +117,7 @@ def at_step(noise: Noise, step: Number) -> Noise:
     def resolve(node: object) -> object:
         if not isinstance(node, Scheduled):
             return node
-        values = {name: jnp.asarray(at(step), float) for name, at in node.schedules}
+        values = {name: jnp.asarray(schedule(step), float) for name, schedule in node.schedules}
         return at_step(node.noise, step).replace(**values)
 
     return jax.tree.map(resolve, noise, is_leaf=_is_scheduled)

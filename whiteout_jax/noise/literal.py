@@ -25,14 +25,16 @@ Sampler = Callable[[Array, tuple[int, ...]], Array]
 
 
 class PerConnection(Noise):
-    """Draws every connection's noise separately: the reference, and the way to other samplers.
+    """Draws every connection's noise separately, as Table VII of the paper does.
+
+    It is the reference for the quicker noises, and allows distributions other than the normal.
 
     A dense layer draws examples x inputs x outputs numbers at once. Any other map is applied
     once per input of a unit (or per weight, if it is a bare function), which is slower still.
 
     Attributes:
-        noise: Gives each connection's variance.
-        sampler: `sampler(key, shape)`, with mean 0 and variance 1.
+        noise: The `GaussianNoise` that gives each connection's variance.
+        sampler: A function `sampler(key, shape)` whose draws have mean 0 and variance 1.
 
     Examples:
         >>> import whiteout_jax as wj
@@ -56,29 +58,31 @@ class PerConnection(Noise):
         return self.noise.phi(w)
 
     def perturb(self, key: Array, x: Array, w: Array, op: Op) -> Perturbed:
-        amplitude = jnp.where(w < 0, -1, 1) * safe_sqrt(self.phi(widen(w)))  # w sqrt(v)
-        carrier = widen(x) if self.multiplicative else jnp.ones_like(widen(x))
+        # Each connection adds factor * w sqrt(v) * draw, where the factor is its input or one.
+        signed_std = jnp.where(w < 0, -1, 1) * safe_sqrt(self.phi(widen(w)))
+        factor = widen(x) if self.multiplicative else jnp.ones_like(widen(x))
         key = sampling.derive(key, 0)  # A key whose draws `vmap` does not change.
         if op is DENSE:
-            return x, w, self._dense(key, carrier, amplitude)
-        return x, w, self._by_input(key, carrier, amplitude, op)
+            return x, w, self._dense(key, factor, signed_std)
+        return x, w, self._by_input(key, factor, signed_std, op)
 
-    def _dense(self, key: Array, carrier: Array, amplitude: Array) -> Array:
-        draws = self.sampler(key, (*carrier.shape[:-1], *amplitude.shape))
-        carrier = carrier.reshape(carrier.shape + (1,) * (amplitude.ndim - 1))
-        return (carrier * amplitude * draws).sum(-amplitude.ndim)
+    def _dense(self, key: Array, factor: Array, signed_std: Array) -> Array:
+        draws = self.sampler(key, (*factor.shape[:-1], *signed_std.shape))
+        factor = factor.reshape(factor.shape + (1,) * (signed_std.ndim - 1))
+        return (factor * signed_std * draws).sum(-signed_std.ndim)
 
-    def _by_input(self, key: Array, carrier: Array, amplitude: Array, op: Op) -> Array:
+    def _by_input(self, key: Array, factor: Array, signed_std: Array, op: Op) -> Array:
         # With one input's weights kept, each output has a single connection left to perturb.
-        summed = range(amplitude.ndim) if op.input_axes is None else op.input_axes
-        shape = [size if axis in summed else 1 for axis, size in enumerate(amplitude.shape)]
+        summed = range(signed_std.ndim) if op.input_axes is None else op.input_axes
+        shape = [size if axis in summed else 1 for axis, size in enumerate(signed_std.shape)]
         position = np.arange(math.prod(shape)).reshape(shape)
 
         @jax.checkpoint
         def add_input(total: Array, index: Array) -> tuple[Array, None]:
-            term = op.precise(carrier, jnp.where(position == index, amplitude, 0))
+            term = op.precise(factor, jnp.where(position == index, signed_std, 0))
             draws = self.sampler(jax.random.fold_in(key, index), term.shape)
             return total + term * draws.astype(term.dtype), None
 
-        start = jnp.zeros_like(jax.eval_shape(op.precise, carrier, amplitude))
-        return lax.scan(add_input, start, jnp.arange(position.size))[0]
+        start = jnp.zeros_like(jax.eval_shape(op.precise, factor, signed_std))
+        total, _ = lax.scan(add_input, start, jnp.arange(position.size))
+        return total

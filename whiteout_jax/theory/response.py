@@ -64,7 +64,7 @@ def _own_variance(layer: Layer, squares: Array) -> Array:
 
 
 def _mean_output(layer: Layer, mean: Array) -> Array:
-    product, bias = UNIT_MAJOR(mean, layer.kernel.T), layer.module.bias
+    product, bias = UNIT_MAJOR(mean, layer.kernel.T), layer.bias
     return product if bias is None else product + bias[...][:, None]
 
 
@@ -232,8 +232,8 @@ def shrunken(model: Model) -> Model:
     plain = unconvert(model)
     first = dense_stack(plain).layers[0]
     first.parameter[...] = weights
-    if bias is not None:
-        first.module.bias[...] = bias
+    if first.bias is not None:
+        first.bias[...] = bias
     return plain
 
 
@@ -241,5 +241,5 @@ def _shrunken_first_layer(model: nnx.Module, steepness: Array) -> tuple[Array, A
     layer = dense_stack(model).layers[0]
     variance = _own_variance(layer, jnp.ones((len(layer.kernel), 1)))[:, 0]
     scale = 1 / jnp.sqrt(1 + steepness * variance)
-    bias = layer.module.bias
-    return layer.turn(layer.kernel * scale), None if bias is None else bias[...] * scale
+    bias = None if layer.bias is None else layer.bias[...] * scale
+    return layer.turn(layer.kernel * scale), bias

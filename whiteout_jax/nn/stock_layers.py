@@ -1,4 +1,4 @@
-"""Where each of Flax's own NNX layers keeps its weights, and where its noise plugs in."""
+"""Where each of Flax's own NNX layers keeps its weights, and where its noise goes."""
 
 import contextlib
 import dataclasses
@@ -14,8 +14,8 @@ from whiteout_jax.nn.subclass import own_call
 
 
 @dataclasses.dataclass(frozen=True)
-class Socket:
-    """One weight matrix of a stock layer.
+class KernelSpec:
+    """Describes one weight matrix of a stock layer, which is one that Flax itself defines.
 
     Attributes:
         slot: The attribute that is to hold its noise.
@@ -40,24 +40,26 @@ class Socket:
     example: tuple[int, ...] | None = None
 
 
-def sockets_of(module: object) -> list[Socket]:
-    """One socket for each weight matrix of a stock layer, and none for anything else."""
+def kernel_specs(module: object) -> list[KernelSpec]:
+    """A description of each weight matrix of a stock layer, and none for anything else."""
     if isinstance(module, nnx.LoRA):
-        shapes = {"lora_a": module.lora_a.shape[-2:], "lora_b": module.lora_b.shape[-2:]}
-        return [
-            Socket(f"{name}_noise", shape, weights=name, noisy_class=hookless.NoisyLoRA)
-            for name, shape in shapes.items()
-        ]
-    socket = _hooked(module) or _hookless(module)
-    return [] if socket is None else [socket]
+        return [_lora_spec(module, "lora_a"), _lora_spec(module, "lora_b")]
+    spec = _spec_with_hook(module) or _spec_without_hook(module)
+    return [] if spec is None else [spec]
 
 
-def _hooked(module: object) -> Socket | None:
+def _lora_spec(module: nnx.LoRA, factor: str) -> KernelSpec:
+    shape = getattr(module, factor).shape[-2:]
+    return KernelSpec(f"{factor}_noise", shape, weights=factor, noisy_class=hookless.NoisyLoRA)
+
+
+def _spec_with_hook(module: object) -> KernelSpec | None:
+    """For the layers whose linear map Flax lets a user replace."""
     if isinstance(module, nnx.Linear):
         shape = (module.in_features, module.out_features)
-        return Socket("dot_general", shape, adapter=adapters.dot_general, example=(1, shape[0]))
+        return KernelSpec("dot_general", shape, adapter=adapters.dot_general, example=(1, shape[0]))
     if isinstance(module, nnx.LinearGeneral) and module.dot_general_cls is None:
-        return Socket(
+        return KernelSpec(
             "dot_general",
             (*module.batch_axis.values(), *module.in_features, *module.out_features),
             *adapters.general_axes(len(module.in_features), len(module.out_features)),
@@ -66,9 +68,9 @@ def _hooked(module: object) -> Socket | None:
         )
     if isinstance(module, nnx.Einsum):
         axes = adapters.einsum_axes(module.einsum_str)
-        return Socket("einsum_op", tuple(module.kernel_shape), *axes, adapter=adapters.einsum)
+        return KernelSpec("einsum_op", tuple(module.kernel_shape), *axes, adapter=adapters.einsum)
     if isinstance(module, nnx.Conv):
-        return Socket(
+        return KernelSpec(
             "conv_general_dilated",
             module.kernel_shape,
             rank=len(module.kernel_shape),
@@ -78,14 +80,15 @@ def _hooked(module: object) -> Socket | None:
     return None
 
 
-def _hookless(module: object) -> Socket | None:
+def _spec_without_hook(module: object) -> KernelSpec | None:
+    """For the layers that need a subclass to take noise."""
     if isinstance(module, nnx.Embed):
         shape = (module.num_embeddings, module.features)
-        return Socket(
+        return KernelSpec(
             "embedding_noise", shape, weights="embedding", noisy_class=hookless.NoisyEmbed
         )
     if isinstance(module, nnx.ConvTranspose):
-        return Socket(
+        return KernelSpec(
             "kernel_noise",
             module.kernel_shape,
             *adapters.transposed_axes(module),
@@ -100,12 +103,12 @@ def has_custom_call(module: object) -> bool:
     return not own_call(module).__module__.startswith("flax.")
 
 
-def bypasses(module: nnx.Module, socket: Socket) -> bool:
+def bypasses_hook(module: nnx.Module, spec: KernelSpec) -> bool:
     """Whether a trial call shows that a subclass never uses the linear map in its hook."""
-    if socket.example is None or not has_custom_call(module):
+    if spec.example is None or not has_custom_call(module):
         return False
     calls = []
-    linear_map: Callable[..., Array] = getattr(module, socket.slot) or jax.lax.dot_general
+    linear_map: Callable[..., Array] = getattr(module, spec.slot) or jax.lax.dot_general
 
     def record(*args: object, **options: object) -> Array:
         calls.append(args)
@@ -114,8 +117,8 @@ def bypasses(module: nnx.Module, socket: Socket) -> bool:
     def trial() -> None:
         copy = nnx.clone(module)
         copy.train()
-        setattr(copy, socket.slot, nnx.static(record))
-        copy(jnp.ones(socket.example))
+        setattr(copy, spec.slot, nnx.static(record))
+        copy(jnp.ones(spec.example))
 
     # A subclass may take other arguments. It is then checked when it is really called.
     with contextlib.suppress(Exception):
