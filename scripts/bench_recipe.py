@@ -22,7 +22,8 @@ from sklearn.neural_network import MLPClassifier
 from sklearn.svm import SVC
 
 import whiteout_jax as wj
-from whiteout_jax.study.compare import assess, outer_splits
+from whiteout_jax.study.assessment import assess
+from whiteout_jax.study.compare import outer_splits
 
 
 def peers(problem):

@@ -17,7 +17,7 @@ import pandas as pd
 
 import whiteout_jax as wj
 from whiteout_jax import estimators
-from whiteout_jax.study import compare
+from whiteout_jax.study import assessment, compare
 
 
 class Restricted(wj.Recipe):
@@ -50,7 +50,7 @@ def run(method, x, y, fold):
         problem = dataclasses.replace(problem, x=x, y=y, weight=np.ones(len(y)), units=every)
         splits = [(every[fold != k], every[fold == k]) for k in range(3)]
         name, recipe = ABLATIONS[method]
-        return compare.assess(problem, name, splits, recipe).accuracy.mean(), np.nan
+        return assessment.assess(problem, name, splits, recipe).accuracy.mean(), np.nan
     accuracies, seconds = [], []
     for k in range(3):
         began = time.perf_counter()

@@ -24,7 +24,8 @@ import whiteout_jax as wj
 from whiteout_jax import cli
 from whiteout_jax.report import plots
 from whiteout_jax.study import methods
-from whiteout_jax.study.compare import RIVALS, assess, outer_splits
+from whiteout_jax.study.assessment import assess
+from whiteout_jax.study.compare import RIVALS, outer_splits
 from whiteout_jax.study.ensemble import Ensemble
 from whiteout_jax.study.nested import Best, Candidate, Data, Fitted, Job, Partition, select
 from whiteout_jax.study.preprocessing import Encoding
@@ -314,7 +315,9 @@ def test_class_weights_favour_the_rare_class(rng):
 @pytest.mark.parametrize("method", ["whiteout", "dropout", "shakeout"])
 def test_each_methods_noise_has_the_variance_that_it_is_asked_for(method):
     w = jax.random.normal(jax.random.key(0), (64, 400)) / 16
-    noise = methods.METHODS[method](wj.Whiteout(), methods.Levels(0.3, 0.3, 0.5)).noise[0]
+    noise = methods.METHODS[method](Candidate(wj.Whiteout()), methods.Levels(0.3, 0.3, 0.5)).noise[
+        0
+    ]
     assert float(noise.phi(w).sum() / (w * w).sum()) == pytest.approx(0.3, rel=0.05)
 
 

@@ -3,45 +3,40 @@
 import dataclasses
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import pandas as pd
 
+from whiteout_jax.data import storage
 from whiteout_jax.data.folds import Split
 from whiteout_jax.study import questions, verdict
-from whiteout_jax.study.ensemble import Ensemble
-from whiteout_jax.study.methods import METHODS, from_noise
+from whiteout_jax.study.assessment import NO_ROUNDS, TREES, Method, assess, fit_on_all_rows
 from whiteout_jax.study.model import TableModel
-from whiteout_jax.study.nested import Best, Candidate, Rule, Selection, Trainer, select
+from whiteout_jax.study.own_methods import OwnMethod, SklearnEstimator, check_methods
 from whiteout_jax.study.problem import Problem
 from whiteout_jax.study.recipe import Recipe
-from whiteout_jax.study.rivals import Estimator, Linear, tree_models
-from whiteout_jax.study.rounds import Rounds
-from whiteout_jax.study.tune import TuneResult, model_of, tune
+from whiteout_jax.study.tune import TuneResult, tune
 from whiteout_jax.train.batches import require_count
 from whiteout_jax.train.loop import progress_bar
 from whiteout_jax.tuning.runner import Options
 
-# It shows what the rounds add. Being whiteout too, it has no part in the verdict.
-NO_ROUNDS = "whiteout without rounds"
-TREES = ("gradient boosting", "forest")
 RIVALS = (NO_ROUNDS, "dropout", "shakeout", "weight decay", "no regularisation", "linear", *TREES)
 RECIPE = Recipe(folds=3, variants=2)  # Smaller than tune's: it runs 10 times a method.
-_PENALTIES = np.geomspace(1e4, 1e-3, 15).tolist()
 
 
 @dataclasses.dataclass(frozen=True)
 class Comparison:
-    """The outcome of `compare`. No score here comes from a row that chose a setting.
+    """The outcome of `compare`. Every score is on test rows, which had no part in tuning.
 
     Attributes:
         verdict: The conclusion in words.
         winner: "whiteout" if it reliably beats every rival, a rival that so beats it, or None.
         recommended: The method of `model`: the best on average, but for scikit-learn estimators.
         metric: The metric of the verdict.
-        scores: Every metric, by method and outer fold. "baseline" is a constant guess.
-        differences: Whiteout's gain over each rival, its interval and its adjusted p-value.
+        level: The chance of naming a winner where there is none.
+        scores: (Methods x outer folds) x metrics. "baseline" is a constant guess.
+        differences: A row for each rival: whiteout's mean gain over it ("difference"), the "low"
+            and "high" of that gain's interval, and the adjusted "p".
         model: The recommended method, tuned and fitted on all rows.
         tuning: Whiteout tuned on all rows.
         question: What the result depends on.
@@ -60,86 +55,46 @@ class Comparison:
 
     @property
     def methods(self) -> pd.DataFrame:
-        """Each method's mean metrics."""
+        """Methods x metrics: the means over the outer folds."""
         return self.scores.groupby("method", sort=False).mean()
 
-    def summary(self) -> dict[str, Any]:
+    def summary(self) -> dict[str, object]:
+        """What `write_report` puts in `result.json`."""
+        tuning = self.tuning.summary()
         return {
-            **{
-                n: getattr(self, n) for n in ("verdict", "winner", "recommended", "metric", "level")
-            },
+            "verdict": self.verdict,
+            "winner": self.winner,
+            "recommended": self.recommended,
+            "metric": self.metric,
+            "level": self.level,
             "methods": self.methods.drop(verdict.BASELINE).to_dict("index"),
             "baseline": self.methods.loc[verdict.BASELINE].to_dict(),
             "differences": self.differences.to_dict("index"),
-            "best": self.tuning.best,
-            **{n: value for n, value in self.tuning.summary().items() if n in ("features", "kept")},
+            "best": tuning["best"],
+            "features": tuning["features"],
+            "kept": tuning["kept"],
         }
 
 
 def outer_splits(problem: Problem, folds: int, repeats: int, seed: int) -> list[Split]:
-    every = np.arange(len(problem.y))
-    return [s for r in range(repeats) for s in problem.split(every, folds, seed + 1000 * (r + 1))]
+    """The training and test rows of every outer fold, one repetition after another."""
+    every_row = np.arange(len(problem.y))
+    splits = []
+    for repetition in range(1, repeats + 1):
+        splits += problem.split(every_row, folds, seed + 1000 * repetition)
+    return splits
 
 
-def _trainer_and_rule(
-    problem: Problem, method: Any, recipe: Recipe, rows: int, options: Options
-) -> tuple[Trainer, Rule]:
-    """`method` is a rival's name, a function from a variance to a noise, or an estimator."""
-    data = recipe.data(problem)
-    if hasattr(method, "fit"):
-        return Estimator(data, method), Best([[Candidate()]])
-    if method in TREES:
-        trees = tree_models(bool(problem.classes), recipe.seed)[method]
-        return Estimator(data, trees, "unclipped", threaded=True), Best([[Candidate()]])
-    if method == "linear":
-        return Linear(data), Best([[Candidate(decay=penalty)] for penalty in _PENALTIES])
-    candidates = recipe.candidates(rows, problem.x.shape[1])
-    if method == NO_ROUNDS:
-        plain = (dataclasses.replace(one, pilot=False, rounds=1) for one in candidates)
-        method, candidates = "whiteout", list(dict.fromkeys(plain))
-    regulariser = METHODS[method] if isinstance(method, str) else from_noise(method)
-    trainer = Rounds(data, recipe, regulariser, rows, options)
-    return trainer, Ensemble(data, candidates, recipe.leaders)
-
-
-def _select(
-    problem: Problem, method: Any, splits: Sequence[Split], recipe: Recipe, options: Options
-) -> list[Selection]:
-    partitions = [recipe.partition(problem, *split, number) for number, split in enumerate(splits)]
-    rows = max(len(train) for train, _ in splits)
-    trainer, rule = _trainer_and_rule(problem, method, recipe, rows, options)
-    refits = recipe.refits if isinstance(trainer, Rounds) else 1
-    return select(trainer, [rule], partitions, refits)[0]
-
-
-def _test_answers(selection: Selection) -> np.ndarray:
-    parts = [
-        pick.share * pick.answers(np.asarray(fit.outputs))
-        for pick, fit in selection.weighted_refits()
-    ]
-    return np.sum(parts, 0)
-
-
-def assess(
-    problem: Problem,
-    method: Any,
-    splits: Sequence[Split],
-    recipe: Recipe,
-    options: Options | None = None,
-) -> pd.DataFrame:
-    """Tunes a method on each split's training rows, and scores it on the others."""
-    if method == verdict.BASELINE:
-        # From all rows: a training fold's majority is, by construction, rarer in its test fold.
-        targets = np.eye(len(problem.classes))[problem.y] if problem.classes else problem.y
-        guess = np.average(targets, 0, problem.weight)
-        answers = [np.broadcast_to(guess, (len(test), *guess.shape)) for _, test in splits]
+def _checked_metric(problem: Problem, recipe: Recipe, metric: str | None) -> str:
+    if not problem.classes:
+        known, default = verdict.QUANTITY_METRICS, "rmse"
+    elif recipe.class_weight:
+        known, default = verdict.CLASS_METRICS, "balanced_accuracy"
     else:
-        selections = _select(problem, method, splits, recipe, options or Options())
-        answers = list(map(_test_answers, selections))
-    return pd.DataFrame(
-        verdict.score(problem.y[test], answer, problem.weight[test])
-        for answer, (_, test) in zip(answers, splits, strict=True)
-    )
+        known, default = verdict.CLASS_METRICS, "accuracy"
+    if metric and metric not in known:
+        raise ValueError(f"For this task, metric must be one of {known}, not {metric!r}.")
+    return metric or default
 
 
 def question(
@@ -152,11 +107,8 @@ def question(
     repeats: int = 2,
     level: float = 0.05,
 ) -> questions.Question:
-    """What a comparison depends on. It also checks the metric, or chooses the default."""
-    known = verdict.CLASS_METRICS if problem.classes else verdict.QUANTITY_METRICS
-    metric = metric or known[bool(problem.classes and recipe.class_weight)]
-    if metric not in known:
-        raise ValueError(f"For this task, metric must be one of {known}, not {metric!r}.")
+    """What a comparison depends on."""
+    metric = _checked_metric(problem, recipe, metric)
     options = {"metric": metric, "outer_folds": outer_folds, "repeats": repeats, "level": level}
     return questions.about_table("compare", problem, recipe, rivals=list(names), **options)
 
@@ -166,7 +118,7 @@ def compare(
     recipe: Recipe = RECIPE,
     *,
     rivals: Sequence[str] = RIVALS,
-    methods: Mapping[str, Any] | None = None,
+    methods: Mapping[str, OwnMethod] | None = None,
     metric: str | None = None,
     outer_folds: int = 5,
     repeats: int = 2,
@@ -183,8 +135,10 @@ def compare(
         problem: The data.
         recipe: The network and the size of each search.
         rivals: Which of the usual rivals to include.
-        methods: Your own, by name: a function from a relative variance to a noise, which is tuned
-            like dropout, or a scikit-learn estimator, which is fitted as it is.
+        methods: Methods of your own, by name, as in `run_experiment`. Each is a noise, which is
+            applied to both layers as it is; a list or grid of noises to choose among; a function
+            from a relative variance to a noise, which is tuned like dropout; or a scikit-learn
+            estimator, which is fitted as it is.
         metric: What the verdict rests on. By default accuracy (balanced, under class weights) or
             the root mean squared error.
         outer_folds: Folds in each repetition.
@@ -192,45 +146,84 @@ def compare(
         level: The chance of naming a winner where there is none.
         directory: Stores the networks' fits, so that a later call does not train them again.
         progress: Whether to show bars. By default, only on a terminal.
+
+    Returns:
+        The verdict, every method's scores, and a model that was fitted on all rows.
+
+    Examples:
+        >>> import whiteout_jax as wj
+        >>> x = np.random.default_rng(0).normal(size=(90, 6))
+        >>> problem = wj.Problem.from_arrays(x, x[:, 2] > 0, task="classification")
+        >>> quick = wj.Recipe(hidden=0, epochs=40, folds=2, variants=1, rounds=1)
+        >>> comparison = wj.compare(problem, quick, rivals=["linear"], repeats=1)
+        >>> print(comparison.verdict)  # doctest: +ELLIPSIS
+        Cannot tell whether whiteout is better or worse than linear. ...
+        >>> comparison.methods.accuracy.index.tolist()
+        ['whiteout', 'linear', 'baseline']
     """
+    if directory is not None:
+        storage.require_local(directory)
     require_count("repeats", repeats)
-    methods = methods or {}
-    reserved = {"whiteout", verdict.BASELINE, *rivals} - set(TREES)
-    if set(rivals) - set(RIVALS) or reserved & set(methods) or {*rivals, *methods} <= {NO_ROUNDS}:
-        raise ValueError(f"Choose rivals from {RIVALS}, and give your own methods other names.")
-    every = {"whiteout": "whiteout", **{name: name for name in rivals}, **methods}
-    sizes = {"outer_folds": outer_folds, "repeats": repeats}
-    asked = question(problem, recipe, names=list(every)[1:], metric=metric, level=level, **sizes)
-    metric = str(asked["options (metric)"])
+    every = _all_methods(rivals, methods)
+    metric = _checked_metric(problem, recipe, metric)
     splits = outer_splits(problem, outer_folds, repeats, recipe.seed)
 
-    def options(name: str) -> Options:
-        folder = directory and Path(directory) / f"method-{list(every).index(name)}"
-        return Options(folder, progress=progress)
-
+    options = {}
+    for number, name in enumerate(every):
+        folder = Path(directory) / f"method-{number}" if directory else None
+        options[name] = Options(folder, progress=progress)
     tuning = tune(problem, recipe, directory=directory, progress=progress)
     frames = {}
-    for name in (bar := progress_bar(progress, iterable=every, unit="method")):
+    bar = progress_bar(progress, iterable=every, unit="method")
+    for name in bar:
         bar.set_description(name)
-        frames[name] = assess(problem, every[name], splits, recipe, options(name))
+        frames[name] = assess(problem, every[name], splits, recipe, options[name])
     frames[verdict.BASELINE] = assess(problem, verdict.BASELINE, splits, recipe)
     scores = pd.concat(frames, names=["method", "fold"])
 
     def by_fold(metric: str) -> pd.DataFrame:
-        return pd.DataFrame(
-            {name: one[metric] for name, one in frames.items() if name != NO_ROUNDS}
-        )
+        columns = {name: frame[metric] for name, frame in frames.items() if name != NO_ROUNDS}
+        return pd.DataFrame(columns)
 
-    ratio = float(np.mean([len(test) / len(train) for train, test in splits]))
+    held_out_ratio = float(np.mean([len(test) / len(train) for train, test in splits]))
     skill = by_fold("balanced_accuracy") if metric == "f1" else None
-    words, winner, differences = verdict.conclude(by_fold(metric), metric, ratio, level, skill)
-    # A scikit-learn model could be saved only as a pickle.
-    savable = [n for n, method in every.items() if not (hasattr(method, "fit") or method in TREES)]
-    means = scores[metric].groupby("method").mean()[savable].fillna(0)
-    best = str(means.idxmin() if metric in verdict.LOWER_IS_BETTER else means.idxmax())
+    words, winner, differences = verdict.conclude(
+        by_fold(metric), metric, held_out_ratio, level, skill
+    )
+    best = _best_savable(every, scores, metric)
     model = tuning.model
     if best != "whiteout":
-        all_rows = (np.arange(len(problem.y)), np.arange(0))
-        (final,) = _select(problem, every[best], [all_rows], recipe, options(best))
-        model = model_of(final, problem)
+        model = fit_on_all_rows(problem, every[best], recipe, options[best])
+    asked = question(
+        problem,
+        recipe,
+        names=list(every)[1:],
+        metric=metric,
+        outer_folds=outer_folds,
+        repeats=repeats,
+        level=level,
+    )
     return Comparison(words, winner, best, metric, level, scores, differences, model, tuning, asked)
+
+
+def _all_methods(
+    rivals: Sequence[str], methods: Mapping[str, OwnMethod] | None
+) -> dict[str, Method]:
+    """Whiteout, the rivals and the user's own, by name. The user's may replace a tree model."""
+    own = check_methods(methods)
+    unknown = set(rivals) - set(RIVALS)
+    reserved = {"whiteout", verdict.BASELINE, *rivals} - set(TREES)
+    has_rival = {*rivals, *own} - {NO_ROUNDS}
+    if unknown or reserved & set(own) or not has_rival:
+        raise ValueError(f"Choose rivals from {RIVALS}, and give your own methods other names.")
+    return {"whiteout": "whiteout", **{name: name for name in rivals}, **own}
+
+
+def _best_savable(methods: Mapping[str, Method], scores: pd.DataFrame, metric: str) -> str:
+    """The best on average, but for scikit-learn's models, which could be saved only as pickles."""
+    savable = []
+    for name, method in methods.items():
+        if not isinstance(method, SklearnEstimator) and method not in TREES:
+            savable.append(name)
+    means = scores[metric].groupby("method").mean()[savable].fillna(0)
+    return str(means.idxmin() if metric in verdict.LOWER_IS_BETTER else means.idxmax())

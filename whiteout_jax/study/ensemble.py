@@ -8,7 +8,7 @@ from scipy import optimize
 
 from whiteout_jax.study.nested import Candidate, Data, Fitted, Partition, Pick, Tried
 
-_OCTAVES = (-2, 3)  # The range of the temperatures.
+_OCTAVES = (-2, 3)  # The range of the temperature's base-2 logarithm.
 _CLEARLY_WORSE = 2.0  # In standard errors.
 
 
@@ -19,6 +19,9 @@ class HeldOut:
         self.y, self.weight, self.classes = data.y[rows], data.weights(rows), data.classes
         units = rows if data.units is None else data.units[rows]
         self._units = np.unique(units, return_inverse=True)[1]
+        self._targets = self.y[:, None]
+        if self.classes:
+            self._targets = self._targets == np.arange(self.classes)
 
     @classmethod
     def of(cls, data: Data, partition: Partition) -> "HeldOut":
@@ -26,17 +29,15 @@ class HeldOut:
         return cls(data, np.concatenate([rows for _, rows in partition.inner]))
 
     def misses(self, answers: np.ndarray) -> np.ndarray:
-        """Rows x outputs."""
-        if not self.classes:
-            return (answers - self.y)[:, None]
-        return answers - (self.y[:, None] == np.arange(self.classes))
+        """The answers less the truth: rows x outputs."""
+        return answers.reshape(self._targets.shape) - self._targets
 
     def row_errors(self, answers: np.ndarray) -> np.ndarray:
         return (self.misses(answers) ** 2).sum(1)
 
     def error(self, answers: np.ndarray) -> float:
         """The Brier score or the squared error. One wild row cannot decide it, unlike log loss."""
-        return float(np.average(self.row_errors(answers), weights=self.weight))
+        return float((self.weight * self.row_errors(answers)).sum() / self.weight.sum())
 
     def accuracy(self, answers: np.ndarray) -> float:
         return float(np.average(answers.argmax(1) == self.y, weights=self.weight))
@@ -73,6 +74,7 @@ class HeldOut:
 
 
 def joined(fits: Sequence[Fitted]) -> np.ndarray:
+    """The outputs of a candidate's fit on each inner fold, end to end."""
     return np.concatenate([np.asarray(fit.outputs) for fit in fits])
 
 
@@ -96,9 +98,11 @@ class Ensemble:
         return self.candidates
 
     def choose(self, partition: Partition, tried: Tried) -> dict[Candidate, Pick]:
-        held, picks, errors = HeldOut.of(self.data, partition), {}, {}
+        held = HeldOut.of(self.data, partition)
+        picks, errors = {}, {}
         for candidate in self.candidates:
-            if np.isfinite(outputs := joined(tried[candidate])).all():
+            outputs = joined(tried[candidate])
+            if np.isfinite(outputs).all():
                 picks[candidate] = held.calibration(outputs)
                 errors[candidate] = held.row_errors(picks[candidate].answers(outputs))
         if not picks:

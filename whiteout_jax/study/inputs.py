@@ -6,11 +6,12 @@ loses nothing: it is trained in the span of its rows.
 """
 
 import dataclasses
+import math
 
 import numpy as np
 
 from whiteout_jax.study.preprocessing import RAMPS, Encoding, blocks
-from whiteout_jax.tuning.rounds import reweigh
+from whiteout_jax.tuning.relevance import reweigh
 
 MOST_PIECES = 8192
 _NEGLIGIBLE = 1e-3  # Of the relevance of a typical column among those that share it.
@@ -27,7 +28,7 @@ def axes_for(rows: int, columns: int, *, linear: bool, batched: bool) -> int:
 
 
 def _padded(count: int) -> int:
-    return -(-count // _WIDTH_MULTIPLE) * _WIDTH_MULTIPLE
+    return math.ceil(count / _WIDTH_MULTIPLE) * _WIDTH_MULTIPLE
 
 
 @dataclasses.dataclass(frozen=True)
@@ -72,25 +73,30 @@ class Inputs:
         """
         scale, variance = reweigh(relevance, 1.0)
         order = np.lexsort((-tie_break, -relevance))
-        order = order[relevance[order] > _NEGLIGIBLE * (relevance**2).sum() / relevance.sum()]
+        typical = (relevance**2).sum() / relevance.sum()
+        order = order[relevance[order] > _NEGLIGIBLE * typical]
         columns = np.sort(order[: MOST_PIECES // encoding.pieces])
-        encoding, scale = encoding.take(columns), np.repeat(scale[columns], encoding.pieces)
+        encoding = encoding.take(columns)
+        scale = np.repeat(scale[columns], encoding.pieces)
         axes, count = None, len(scale)
         if width is None:
             width = _padded(min(len(relevance) * encoding.pieces, MOST_PIECES))
         else:
-            most = _SAMPLE_CELLS // count
-            most = most if count <= _LARGEST_GRAM else min(most, _LARGEST_GRAM)
-            axes = _principal_axes(encoding.scaled(x, rows[:most], scale), width)
+            sample_rows = _SAMPLE_CELLS // count
+            if count > _LARGEST_GRAM:
+                sample_rows = min(sample_rows, _LARGEST_GRAM)
+            axes = _principal_axes(encoding.scaled(x, rows[:sample_rows], scale), width)
             count = axes.shape[1]
         gain = count / len(relevance)  # The scaled columns have a total variance of their number.
         return cls(encoding, scale * np.sqrt(gain), axes, variance * gain, 1 / variance, width)
 
     @property
     def count(self) -> int:
+        """The number of inputs, without padding."""
         return len(self.scale) if self.axes is None else self.axes.shape[1]
 
     def __call__(self, x: np.ndarray, rows: np.ndarray) -> np.ndarray:
+        """The network's inputs for some rows of a table: rows x width."""
         inputs = np.zeros((len(rows), self.width), np.float32)
         for block in blocks(len(rows), min(len(self.scale), _LARGEST_GRAM)):
             pieces = self.encoding.scaled(x, rows[block], self.scale)
@@ -100,7 +106,8 @@ class Inputs:
     def on_pieces(self, weight: np.ndarray) -> np.ndarray:
         """From a first layer's weight to one that reads the encoding directly."""
         weight = weight[:, : self.count]
-        weight = weight if self.axes is None else weight @ self.axes.T
+        if self.axes is not None:
+            weight = weight @ self.axes.T
         return weight * self.scale.astype(np.float32)
 
 
@@ -111,4 +118,6 @@ def _principal_axes(pieces: np.ndarray, most: int) -> np.ndarray:
     keep = np.flatnonzero(values > 1e-5 * values[-1])[-most:]
     if not len(keep):  # Every column is constant.
         return np.zeros((pieces.shape[1], 1), np.float32)
-    return pieces.T @ (vectors[:, keep] / np.sqrt(values[keep])) if wide else vectors[:, keep]
+    if wide:
+        return pieces.T @ (vectors[:, keep] / np.sqrt(values[keep]))
+    return vectors[:, keep]

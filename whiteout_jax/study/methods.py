@@ -12,6 +12,8 @@ from whiteout_jax.noise.base import Noise, Number
 from whiteout_jax.noise.baselines import Dropout, Jitter, Shakeout
 from whiteout_jax.noise.compose import chain
 from whiteout_jax.noise.whiteout import Whiteout
+from whiteout_jax.study.nested import Candidate
+from whiteout_jax.study.own_methods import NoiseOfVariance
 
 _SHAKEOUT_C = 0.05  # About the size of an initial weight.
 _HIDDEN_DECAY = 0.01  # For each unit of the hidden noise's variance.
@@ -40,32 +42,40 @@ class Regulariser(NamedTuple):
     variance: float
 
 
-# A method gives its own form of a setting of whiteout, of which only whiteout reads the shape.
-Method = Callable[[Whiteout, Levels], Regulariser]
+# A method gives its own form of one of the recipe's candidates, at a round's levels.
+Method = Callable[[Candidate, Levels], Regulariser]
 
 
-def whiteout(setting: Whiteout, levels: Levels) -> Regulariser:
+def whiteout(candidate: Candidate, levels: Levels) -> Regulariser:
     """Additive λ noise is drawn once for each input and row, and shared by the units."""
+    setting = candidate.noise
+    assert isinstance(setting, Whiteout)
     hidden = Whiteout.ridge(levels.hidden, mode="multiplicative")
+    inputs: Noise
     if setting.multiplicative:
-        return Regulariser(
-            {0: setting.replace(lam=levels.relative), 1: hidden}, {}, levels.relative
-        )
-    inputs: Noise = Jitter(levels.added**0.5)
+        inputs = setting.replace(lam=levels.relative)
+        return Regulariser({0: inputs, 1: hidden}, {}, levels.relative)
+    inputs = Jitter(levels.added**0.5)
     if setting.sigma2:
         inputs = chain(inputs, setting.replace(lam=0.0))
     return Regulariser({0: inputs, 1: hidden}, {}, levels.added)
 
 
-def from_noise(make: Callable[[float], Noise]) -> Method:
+def from_noise(make: NoiseOfVariance) -> Method:
     """The method of a function from a relative variance to a noise, which goes on both layers."""
 
-    def method(setting: Whiteout, levels: Levels) -> Regulariser:
+    def method(candidate: Candidate, levels: Levels) -> Regulariser:
         hidden = make(levels.hidden)
         variance = levels.relative if hidden.multiplicative else levels.added
         return Regulariser({0: make(variance), 1: hidden}, {}, variance)
 
     return method
+
+
+def own_noise(candidate: Candidate, levels: Levels) -> Regulariser:
+    """A user's noise on both layers, the same in every round."""
+    assert candidate.own_noise is not None
+    return Regulariser({0: candidate.own_noise, 1: candidate.own_noise}, {}, 0.0)
 
 
 def _dropout(variance: float) -> Dropout:
@@ -77,12 +87,12 @@ def _shakeout(variance: float) -> Shakeout:
     return Shakeout(variance / (gain + variance), _SHAKEOUT_C)
 
 
-def weight_decay(setting: Whiteout, levels: Levels) -> Regulariser:
+def weight_decay(candidate: Candidate, levels: Levels) -> Regulariser:
     """On the inputs, the penalty that the noise amounts to in a linear model."""
     return Regulariser({}, {0: levels.added, 1: _HIDDEN_DECAY * levels.hidden}, levels.added)
 
 
-def no_regularisation(setting: Whiteout, levels: Levels) -> Regulariser:
+def no_regularisation(candidate: Candidate, levels: Levels) -> Regulariser:
     return Regulariser({}, {}, 0.0)
 
 

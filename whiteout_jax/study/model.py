@@ -1,9 +1,11 @@
 """A trained model for tables. It predicts with NumPy alone, and is stored in one checked file."""
 
 import dataclasses
-from collections.abc import Callable
+import functools
+import math
+from collections.abc import Hashable, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 import numpy as np
 import pandas as pd
@@ -14,24 +16,33 @@ from whiteout_jax.data.scaling import Scaler
 from whiteout_jax.data.storage import Arrays
 from whiteout_jax.study.preprocessing import Encoding, TargetScale, blocks
 
+if TYPE_CHECKING:  # Predicting needs no JAX.
+    import jax
+
 FORMAT = 2
 FILE = "model.safetensors"
 _IMPORTANCE_ROWS = 256
 
 Layers = list[tuple[np.ndarray, np.ndarray]]  # Each layer's weight (units x inputs) and bias.
+ArrayType = TypeVar("ArrayType", np.ndarray, "jax.Array")
 
 
-def _relu(u: Any) -> Any:
-    return u * (u > 0)
+def _activate(units: ArrayType, activation: str) -> ArrayType:
+    if activation == "relu":
+        return units * (units > 0)
+    # "tanh_abs", the hidden units of a classifier in model format 1.
+    xp = units.__array_namespace__()
+    is_even = xp.arange(units.shape[-1]) % 2 == 0
+    return xp.where(is_even, xp.tanh(units), xp.abs(units))
 
 
-def _tanh_abs(u: Any) -> Any:
-    """The hidden units of a classifier in model format 1."""
-    xp = u.__array_namespace__()
-    return xp.where(xp.arange(u.shape[-1]) % 2 == 0, xp.tanh(u), xp.abs(u))
-
-
-ACTIVATIONS: dict[str, Callable[[Any], Any]] = {"relu": _relu, "tanh_abs": _tanh_abs}
+def after_first_layer(
+    units: ArrayType, layers: Sequence[tuple[ArrayType, ArrayType]], activation: str = "relu"
+) -> ArrayType:
+    """From the first layer's units, through the later `layers`, to the outputs."""
+    for weight, bias in layers:
+        units = _activate(units, activation) @ weight.T + bias
+    return units
 
 
 def to_answers(outputs: np.ndarray) -> np.ndarray:
@@ -49,15 +60,14 @@ class Member(NamedTuple):
     layers: Layers
     activation: str = "relu"
 
+    def first_layer(self, x: np.ndarray) -> np.ndarray:
+        """Rows x units, before the activation."""
+        weight, bias = self.layers[0]
+        return self.encoding.project(x, weight.T) + bias
+
     def outputs(self, x: np.ndarray) -> np.ndarray:
         """Logits, or a quantity in its own units."""
-        weight, bias = self.layers[0]
-        return self.after_first_layer(self.encoding.project(x, weight.T) + bias)
-
-    def after_first_layer(self, u: Any) -> Any:
-        for weight, bias in self.layers[1:]:
-            u = ACTIVATIONS[self.activation](u) @ weight.T + bias
-        return u
+        return after_first_layer(self.first_layer(x), self.layers[1:], self.activation)
 
 
 def share_of_response(relevance: np.ndarray, features: Features) -> pd.Series:
@@ -91,24 +101,61 @@ class TableModel:
         members: The networks.
         shares: Each member's part in the average.
         reading: How its training file was read, as defaults for the files that it is given.
+
+    Examples:
+        A linear model with two classes, whose second logit is twice its one standardised column:
+
+        >>> import whiteout_jax as wj
+        >>> frame = pd.DataFrame({"dose": [0.5, 2.5], "effect": ["no", "yes"]})
+        >>> problem = wj.Problem.from_table(frame, "effect")
+        >>> encoding = Encoding.from_scaler(Scaler.fit(problem.x))
+        >>> member = Member(encoding, [(np.array([[0.0], [2.0]]), np.zeros(2))])
+        >>> model = TableModel(problem.features, problem.classes, [member], shares=[1.0])
+        >>> model.predict(frame, probabilities=True).round(2)
+          prediction  probability_no  probability_yes
+        0         no            0.88             0.12
+        1        yes            0.12             0.88
+        >>> model.importance(problem.x).to_dict()
+        {'dose': 1.0}
+        >>> import tempfile
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     model.save(folder)
+        ...     load_model(folder).answers(np.array([[1.5]]))
+        array([[0.5, 0.5]])
     """
 
     features: Features
-    classes: list[Any] | None
+    classes: list[Hashable] | None
     members: list[Member]
     shares: list[float]
     reading: dict[str, Any] = dataclasses.field(default_factory=dict)
 
     def answers(self, x: np.ndarray) -> np.ndarray:
-        """Probabilities or quantities for encoded rows."""
-        total = np.zeros((len(x), len(self.classes)) if self.classes else len(x))
-        for block in blocks(len(x), len(self.classes or [0])):
+        """Predicts from numbers. For a data frame, use `predict`.
+
+        Args:
+            x: Rows x encoded columns, like `Problem.x`.
+
+        Returns:
+            Probabilities (rows x classes), or a quantity for each row.
+        """
+        outputs = len(self.classes) if self.classes else 1
+        total = np.zeros((len(x), outputs) if self.classes else len(x))
+        for block in blocks(len(x), outputs):
             for share, member in zip(self.shares, self.members, strict=True):
                 total[block] += share * to_answers(member.outputs(x[block]))
         return total
 
     def predict(self, frame: pd.DataFrame, *, probabilities: bool = False) -> pd.DataFrame:
-        """A "prediction" for each row, and if asked a "probability_LABEL" for each class."""
+        """Predicts from a table.
+
+        Args:
+            frame: Has the columns that the model was trained on, in any order. Others are ignored.
+            probabilities: Whether to add a "probability_LABEL" column for each class.
+
+        Returns:
+            A frame with the index of `frame`, and a "prediction" for each row.
+        """
         answers = self.answers(self.features.encode(frame))
         if not self.classes:
             if probabilities:
@@ -116,24 +163,40 @@ class TableModel:
             return pd.DataFrame({"prediction": answers}, frame.index)
         columns = {"prediction": np.array(self.classes, object)[answers.argmax(1)]}
         if probabilities:
-            columns |= {f"probability_{c}": p for c, p in zip(self.classes, answers.T, strict=True)}
+            for label, column in zip(self.classes, answers.T, strict=True):
+                columns[f"probability_{label}"] = column
         return pd.DataFrame(columns, frame.index)
 
     def importance(self, x: np.ndarray) -> pd.Series:
-        """Each feature's share of the outputs' root mean squared slope, on some encoded rows."""
-        from whiteout_jax.train.importance import squared_slopes  # Predicting needs no JAX.
+        """Each feature's share of the outputs' root mean squared slope.
 
-        rows, total = x[:: -(-len(x) // _IMPORTANCE_ROWS)], np.zeros(x.shape[1])
+        Args:
+            x: Rows x encoded columns, like `Problem.x`. Up to 256 evenly spaced rows are used.
+
+        Returns:
+            A share for each feature, by its name. The shares sum to one.
+        """
+        import jax  # Here, since predicting needs no JAX.
+
+        from whiteout_jax.train.importance import squared_slopes
+
+        rows = x[:: math.ceil(len(x) / _IMPORTANCE_ROWS)]
+        total = np.zeros(x.shape[1])
         for share, member in zip(self.shares, self.members, strict=True):
-            weight, bias = member.layers[0]
-            units = member.encoding.project(rows, weight.T) + bias
-            rest, equal = member.after_first_layer, np.ones(len(rows))
+            later = jax.device_put(member.layers[1:])
+            rest = functools.partial(after_first_layer, layers=later, activation=member.activation)
+            units, equal = member.first_layer(rows), np.ones(len(rows))
             products = squared_slopes(rest, units, equal, logits=True, cross=True)
             total += share * relevance(member, np.asarray(products), x.shape[1])
         return share_of_response(total, self.features)
 
     def save(self, directory: str | Path) -> None:
-        """Writes `model.safetensors` into a folder."""
+        """Writes `model.safetensors`, which `load_model` reads.
+
+        Args:
+            directory: A local folder. It is made if need be, and a model in it is replaced.
+        """
+        storage.require_local(directory)
         description = {
             "format": FORMAT,
             "columns": self.features.to_json(),
@@ -152,7 +215,15 @@ class TableModel:
 
 
 def load_model(directory: str | Path) -> TableModel:
-    """The model that `tune` or `compare` saved in a folder."""
+    """Loads the model that `whiteout tune`, `whiteout compare` or `write_report` saved.
+
+    Args:
+        directory: The folder that holds `model.safetensors`.
+
+    Returns:
+        The model, which predicts without JAX. See `TableModel` for an example.
+    """
+    storage.require_local(directory)
     path = Path(directory) / FILE
     if not path.is_file():
         raise FileNotFoundError(f"{directory} holds no {FILE}. Give the --out of tune or compare.")
@@ -163,12 +234,10 @@ def load_model(directory: str | Path) -> TableModel:
     if about["format"] == 1:
         about, arrays = _from_format_1(about, arrays)
     members = []
-    for m, (depth, activation) in enumerate(
-        zip(about["depths"], about["activations"], strict=True)
-    ):
+    for m, depth in enumerate(about["depths"]):
         encoding = Encoding(*(arrays[f"{m}/{name}"] for name in Encoding._fields))
         layers = [(arrays[f"{m}/{k}/weight"], arrays[f"{m}/{k}/bias"]) for k in range(depth)]
-        members.append(Member(encoding, layers, activation))
+        members.append(Member(encoding, layers, about["activations"][m]))
     features = Features.from_json(about["columns"])
     return TableModel(features, about["classes"], members, about["shares"], about["reading"])
 

@@ -1,25 +1,21 @@
-"""The one nested selection: choose on inner folds, refit, and score on rows that chose nothing.
+"""The one nested selection: choose on inner folds, refit, and score on the test rows.
 
 `tune`, `compare`, the estimators and `run` each give it a trainer, which fits candidates, and a
 rule, which says what to try and what to keep.
 """
 
-import concurrent.futures
 import dataclasses
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import NamedTuple, Protocol, TypeVar
+import itertools
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple, Protocol
 
-import joblib
 import numpy as np
-import threadpoolctl
 
 from whiteout_jax.data.folds import Split
 from whiteout_jax.noise.base import Noise
 from whiteout_jax.study.model import Member, to_answers
 from whiteout_jax.study.preprocessing import Encoding
-
-A = TypeVar("A")
-B = TypeVar("B")
+from whiteout_jax.tuning.ranking import best_first
 
 
 class Data(NamedTuple):
@@ -70,6 +66,7 @@ class Candidate:
         rounds: How many adaptive rounds it takes.
         linear: Whether it has no hidden layer.
         kept: If given, it sees only that many features: the first of its job's ranking.
+        own_noise: A user's noise, which the recipe applies as it is, in place of its own.
     """
 
     noise: Noise | None = None
@@ -80,11 +77,12 @@ class Candidate:
     rounds: int = 1
     linear: bool = False
     kept: int | None = None
+    own_noise: Noise | None = None
 
     def __hash__(self) -> int:
-        return hash(
-            (repr(self.noise), self.decay, self.encoding, self.pilot, self.rounds, self.linear)
-        )
+        # A noise hashes by its structure alone, which a whole grid of them would share.
+        noises = (repr(self.noise), repr(self.own_noise))
+        return hash((noises, self.decay, self.encoding, self.pilot, self.rounds, self.linear))
 
 
 class Job(NamedTuple):
@@ -148,6 +146,8 @@ class Pick(NamedTuple):
 
 
 class Rule(Protocol):
+    """Says which candidates to try, and which of them make the final model."""
+
     def to_try(self, tried: Tried) -> Sequence[Candidate]:
         """The candidates that it needs on the inner folds. It is asked until it has them all."""
 
@@ -171,54 +171,74 @@ class Selection:
 
     def weighted_refits(self) -> list[tuple[Pick, Fitted]]:
         """Each refit, with its own part of its candidate's share."""
-        return [
-            (pick._replace(share=pick.share / len(self.refits[candidate])), refit)
-            for candidate, pick in self.picks.items()
-            for refit in self.refits[candidate]
-        ]
+        weighted = []
+        for candidate, pick in self.picks.items():
+            refits = self.refits[candidate]
+            part = pick._replace(share=pick.share / len(refits))
+            weighted += [(part, refit) for refit in refits]
+        return weighted
 
 
 def select(
     trainer: Trainer, rules: Sequence[Rule], partitions: Sequence[Partition], refits: int = 1
 ) -> list[list[Selection]]:
     """Each rule's selection on each partition. A candidate that rules share is fitted once."""
-    # A job's number seeds its fits. Each partition has one for each inner fold and each refit.
-    firsts = np.cumsum([0, *(len(p.inner) + refits for p in partitions)]).tolist()
-
-    def fit(
-        wanted: Sequence[list[Candidate]], *, is_refit: bool
-    ) -> list[dict[Candidate, list[Fitted]]]:
-        jobs, owners = [], []
-        for index, (partition, candidates) in enumerate(zip(partitions, wanted, strict=True)):
-            splits = [(partition.train, partition.test)] * refits if is_refit else partition.inner
-            first = firsts[index] + len(partition.inner) * is_refit
-            for number, split in enumerate(splits if candidates else (), first):
-                jobs.append(Job(number, *split, candidates, is_refit))
-                owners.append(index)
-        results: list[dict[Candidate, list[Fitted]]] = [{} for _ in partitions]
-        for index, job, fitted in zip(owners, jobs, trainer(jobs), strict=True):
-            for candidate in job.candidates:
-                results[index].setdefault(candidate, []).append(fitted[candidate])
-        return results
-
-    def untried(known: Tried) -> list[Candidate]:
-        asked = dict.fromkeys(candidate for rule in rules for candidate in rule.to_try(known))
-        return [candidate for candidate in asked if candidate not in known]
-
     tried: list[dict[Candidate, list[Fitted]]] = [{} for _ in partitions]
-    while any(wanted := [untried(known) for known in tried]):
-        for known, new in zip(tried, fit(wanted, is_refit=False), strict=True):
+    while True:
+        wanted = [_untried(rules, known) for known in tried]
+        if not any(wanted):
+            break
+        fitted = _fit(trainer, partitions, wanted, refits, is_refit=False)
+        for known, new in zip(tried, fitted, strict=True):
             known.update(new)
-    picks = [
-        [rule.choose(partition, known) for rule in rules]
-        for partition, known in zip(partitions, tried, strict=True)
-    ]
-    chosen = [list(dict.fromkeys(c for by_rule in own for c in by_rule)) for own in picks]
-    refitted = fit(chosen, is_refit=True)
-    return [
-        [Selection(p, tried[i], picks[i][number], refitted[i]) for i, p in enumerate(partitions)]
-        for number in range(len(rules))
-    ]
+
+    picks = []  # By partition, and then by rule.
+    for partition, known in zip(partitions, tried, strict=True):
+        picks.append([rule.choose(partition, known) for rule in rules])
+    chosen = [list(dict.fromkeys(itertools.chain(*by_rule))) for by_rule in picks]
+    refitted = _fit(trainer, partitions, chosen, refits, is_refit=True)
+
+    selections: list[list[Selection]] = [[] for _ in rules]
+    for index, partition in enumerate(partitions):
+        for own, picked in zip(selections, picks[index], strict=True):
+            own.append(Selection(partition, tried[index], picked, refitted[index]))
+    return selections
+
+
+def _untried(rules: Sequence[Rule], tried: Tried) -> list[Candidate]:
+    asked = itertools.chain(*(rule.to_try(tried) for rule in rules))
+    return [candidate for candidate in dict.fromkeys(asked) if candidate not in tried]
+
+
+def _fit(
+    trainer: Trainer,
+    partitions: Sequence[Partition],
+    wanted: Sequence[list[Candidate]],
+    refits: int,
+    *,
+    is_refit: bool,
+) -> list[dict[Candidate, list[Fitted]]]:
+    """Fits each partition's wanted candidates: on its inner folds, or on all its training rows."""
+    jobs, owners = [], []
+    first = 0  # A job's number seeds its fits. Each inner fold has one, and then each refit.
+    for index, partition in enumerate(partitions):
+        inner = len(partition.inner)
+        if is_refit:
+            splits = enumerate([(partition.train, partition.test)] * refits, first + inner)
+        else:
+            splits = enumerate(partition.inner, first)
+        first += inner + refits
+        if not wanted[index]:
+            continue
+        for number, (train, validation) in splits:
+            jobs.append(Job(number, train, validation, wanted[index], is_refit))
+            owners.append(index)
+
+    results: list[dict[Candidate, list[Fitted]]] = [{} for _ in partitions]
+    for index, job, fitted in zip(owners, jobs, trainer(jobs), strict=True):
+        for candidate in job.candidates:
+            results[index].setdefault(candidate, []).append(fitted[candidate])
+    return results
 
 
 @dataclasses.dataclass(frozen=True)
@@ -250,23 +270,11 @@ class Best:
     def _best(self, among: Sequence[Candidate], tried: Tried) -> int:
         if len(among) == 1:
             return 0
-
-        def means(metric: str) -> np.ndarray:
-            return np.mean([[fit.scores[metric] for fit in tried[c]] for c in among], 1).round(6)
-
-        loss = means("loss")
-        shortfall = loss if self.metric == "loss" else -means(self.metric)
-        return int(np.lexsort((loss, shortfall))[0])  # NaN sorts last.
+        loss = np.array([_mean_score(tried[candidate], "loss") for candidate in among])
+        score = np.array([_mean_score(tried[candidate], self.metric) for candidate in among])
+        shortfall = score if self.metric == "loss" else -score
+        return int(best_first(shortfall, loss)[0])
 
 
-def on_all_cores(function: Callable[[A], B], items: Iterable[A]) -> list[B]:
-    """Maps NumPy work over threads, which serves small products better than a parallel BLAS."""
-    pool = concurrent.futures.ThreadPoolExecutor(joblib.cpu_count())
-    try:
-        with _BLAS.limit(limits=1, user_api="blas"):
-            return list(pool.map(function, items))
-    finally:
-        pool.shutdown(cancel_futures=True)
-
-
-_BLAS = threadpoolctl.ThreadpoolController()
+def _mean_score(fits: Sequence[Fitted], metric: str) -> float:
+    return float(np.mean([fit.scores[metric] for fit in fits]))

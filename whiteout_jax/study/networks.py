@@ -1,28 +1,30 @@
 """The recipe's network and optimizer, as functions of a setting."""
 
+import functools
 import math
-from typing import Any, TypedDict
+from typing import TypedDict
 
 import jax.numpy as jnp
 import optax
 from flax import nnx
 from jax import Array
-from jax.typing import DTypeLike
+from jax.typing import ArrayLike, DTypeLike
 
 from whiteout_jax.nn.mlp import MLP
 from whiteout_jax.noise import sampling
 from whiteout_jax.noise.base import Noise
 from whiteout_jax.study.methods import weights_of, with_weight_decay
-from whiteout_jax.study.model import Layers, Member
+from whiteout_jax.study.model import Layers, after_first_layer
 from whiteout_jax.train import losses
 from whiteout_jax.train.batches import Batch
 from whiteout_jax.train.importance import squared_slopes
 from whiteout_jax.train.objectives import Supervised
-from whiteout_jax.tuning.rounds import spread_rows
+from whiteout_jax.tuning.relevance import spread_rows
 from whiteout_jax.tuning.training import Training
 
 _FULL_BATCH_ROWS, _BATCH_ROWS = 640, 256
 _MEASURED_SLOPES = 2048  # Rows times outputs.
+_LEAST_MEASURED_ROWS = 64
 
 
 class Setting(TypedDict):
@@ -44,16 +46,19 @@ class Setting(TypedDict):
 
 
 def build(setting: Setting, rngs: nnx.Rngs) -> MLP:
-    sizes = iter([setting["first_size"], 1 / math.sqrt(setting["sizes"][1])])
+    """The network of a setting. `MLP` initialises its layers in order, each at its own scale."""
+    scales = iter([setting["first_size"], 1 / math.sqrt(setting["sizes"][1])])
 
     def initialize(key: Array, shape: tuple[int, int], dtype: DTypeLike) -> Array:
-        return (next(sizes) * sampling.normal(key, shape)).astype(dtype)
+        return (next(scales) * sampling.normal(key, shape)).astype(dtype)
 
     return MLP(setting["sizes"], noise=setting["noise"], kernel_init=initialize, rngs=rngs)
 
 
 def optimizer(setting: Setting) -> optax.GradientTransformation:
-    def rate(step: Any) -> Array:
+    """Adam with a cosine decay, a rate of its own for the first layer, and any weight decay."""
+
+    def rate(step: ArrayLike) -> Array:
         done = jnp.minimum(step / setting["steps"], 1)
         return setting["rate"] * (1 + jnp.cos(jnp.pi * done)) / 2
 
@@ -67,10 +72,12 @@ def optimizer(setting: Setting) -> optax.GradientTransformation:
 
 def observe(model: MLP, train: Batch) -> dict[str, Array]:
     """The mean products of the outputs' slopes in the first layer's units."""
-    x, _, weight = spread_rows(train, max(_MEASURED_SLOPES // model.layers[-1].units, 64))
-    layers: Any = [(layer.kernel.T, layer.bias[...]) for layer in model.layers]
-    units = x @ layers[0][0].T + layers[0][1]
-    rest = Member(None, layers).after_first_layer  # type: ignore[arg-type]
+    most_rows = max(_MEASURED_SLOPES // model.layers[-1].units, _LEAST_MEASURED_ROWS)
+    x, _, weight = spread_rows(train, most_rows)
+    first, *later = model.layers
+    units = x @ first.kernel + first.bias[...]
+    layers = [(layer.kernel.T, layer.bias[...]) for layer in later]
+    rest = functools.partial(after_first_layer, layers=layers)
     return {"unit_products": squared_slopes(rest, units, weight, logits=True, cross=True)}
 
 
@@ -82,6 +89,7 @@ def schedule(rows: int, epochs: int) -> tuple[int, int | None]:
 
 
 def training(classifies: bool, batch_size: int | None, *, pure: bool) -> Training:
+    """The work of one fit, for the runner."""
     loss = losses.cross_entropy if classifies else losses.squared_error
     return Training(
         build,
@@ -95,5 +103,6 @@ def training(classifies: bool, batch_size: int | None, *, pure: bool) -> Trainin
 
 
 def layers_of(weights: nnx.State) -> Layers:
+    """The weights and biases of an `MLP`, as NumPy arrays."""
     layers = nnx.to_pure_dict(weights)["layers"]
     return [(layers[index]["weight"], layers[index]["bias"]) for index in range(len(layers))]

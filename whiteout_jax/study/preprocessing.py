@@ -92,7 +92,8 @@ class Encoding(NamedTuple):
 
 def _standard(x: np.ndarray, weight: np.ndarray, clipped: bool, for_quantity: bool) -> Encoding:
     """Standardised, and clipped so that one wild value cannot swamp the others."""
-    scaler, limit = Scaler.fit(x, weight), np.full(x.shape[1], _SPREADS_KEPT if clipped else np.inf)
+    scaler = Scaler.fit(x, weight)
+    limit = np.full(x.shape[1], _SPREADS_KEPT if clipped else np.inf)
     if for_quantity:
         limit = np.maximum(limit, 2 * np.abs(scaler(x)).max(0))
     return Encoding.from_scaler(scaler, limit)
@@ -146,14 +147,15 @@ def blocks(rows: int, width: int) -> list[slice]:
 
 
 def _inverse(values: np.ndarray) -> np.ndarray:
+    """One over each value, or zero for a zero."""
     return np.divide(1, values, out=np.zeros_like(values), where=values > 1e-300)
 
 
 def _quantiles(x: np.ndarray, levels: np.ndarray) -> np.ndarray:
     """Columns x levels. `np.nanquantile` gives the same, but loops over the columns in Python."""
     ordered = np.sort(x.T)  # Missing values come last.
-    place = np.maximum((~np.isnan(ordered)).sum(1, keepdims=True) - 1, 0) * levels
-    below, above = (
-        np.take_along_axis(ordered, f(place).astype(int), 1) for f in (np.floor, np.ceil)
-    )
+    present = (~np.isnan(ordered)).sum(1, keepdims=True)
+    place = np.maximum(present - 1, 0) * levels
+    below = np.take_along_axis(ordered, np.floor(place).astype(int), 1)
+    above = np.take_along_axis(ordered, np.ceil(place).astype(int), 1)
     return np.nan_to_num(below + place % 1 * (above - below))

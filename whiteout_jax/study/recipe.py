@@ -36,7 +36,9 @@ def variance(strength: float, rows: int, columns: int) -> float:
 
 def _thin(rows: np.ndarray, most: int) -> np.ndarray:
     """At most so many, evenly spaced. A problem's rows are sorted by target, so that stratifies."""
-    return rows if len(rows) <= most else rows[np.arange(most) * len(rows) // most]
+    if len(rows) <= most:
+        return rows
+    return rows[np.arange(most) * len(rows) // most]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,9 +47,10 @@ class Recipe:
 
     Attributes:
         hidden: Units in the one hidden layer, or 0 for none.
-        epochs: Of Adam with a cosine decay. Past 640 rows it takes batches of 256, and fewer.
+        epochs: Of Adam with a cosine decay, each on all rows at once. A table of over 640 rows
+            is trained in batches of 256 instead, for 2 x epochs x √(256 / rows) epochs.
         learning_rate: Adam's first rate.
-        folds: For choosing the settings.
+        folds: The cross-validation folds on which the settings are scored.
         variants: Networks at each strength, up to 7. The first four are the two encodings, with
             and without a pilot. The others add whiteout's σ² term, and are slow on wide tables.
             A linear model is always tried too.
@@ -85,27 +88,40 @@ class Recipe:
             raise ValueError(f"class_weight must be None or 'balanced', not {self.class_weight!r}.")
 
     def candidates(self, rows: int, columns: int) -> list[Candidate]:
-        """The settings for a table of that size, after one-hot encoding."""
-        first_rounds = []
+        """The settings that `tune` tries, from the weaker noise to the stronger.
+
+        Args:
+            rows: The table's rows.
+            columns: Its columns, after one-hot encoding.
+
+        Returns:
+            A candidate for each strength, kind of model and round.
+        """
+        candidates = []
         for strength in STRENGTHS:
-            lam = variance(strength, rows, columns)
-            ridge = Whiteout(lam=lam, mode=self.mode)
-            for encoding, pilot, gamma in VARIANTS[: self.variants]:
-                noise = ridge
-                if gamma is not None:  # Half of the variance comes from σ², at the initial weights.
-                    typical_weight = 0.5 / math.sqrt(columns)
-                    sigma2 = lam / 2 * typical_weight**gamma
-                    noise = Whiteout(sigma2, lam / 2, gamma, mode=self.mode)
-                first_rounds.append(Candidate(noise, None, HIDDEN_LAM, encoding, pilot))
-            if self.hidden:
-                first_rounds.append(Candidate(ridge, linear=True))
-        return [
-            dataclasses.replace(candidate, rounds=rounds)
-            for candidate in first_rounds
-            for rounds in range(1, self.rounds + 1)
-        ]
+            for first in self._first_rounds(variance(strength, rows, columns), columns):
+                for rounds in range(1, self.rounds + 1):
+                    candidates.append(dataclasses.replace(first, rounds=rounds))
+        return candidates
+
+    def _first_rounds(self, lam: float, columns: int) -> list[Candidate]:
+        ridge = Whiteout(lam=lam, mode=self.mode)
+        candidates = []
+        for encoding, pilot, gamma in VARIANTS[: self.variants]:
+            noise = ridge
+            if gamma is not None:  # Half of the variance comes from σ², at the initial weights.
+                typical_weight = 0.5 / math.sqrt(columns)
+                sigma2 = lam / 2 * typical_weight**gamma
+                noise = Whiteout(sigma2, lam / 2, gamma, mode=self.mode)
+            candidates.append(
+                Candidate(noise, hidden_lam=HIDDEN_LAM, encoding=encoding, pilot=pilot)
+            )
+        if self.hidden:
+            candidates.append(Candidate(ridge, linear=True))
+        return candidates
 
     def data(self, problem: Problem) -> Data:
+        """A problem's arrays, as the trainers read them."""
         classes = len(problem.classes or ())
         balanced = self.class_weight == "balanced"
         return Data(problem.x, problem.y, problem.weight, classes, problem.units, balanced)
@@ -115,10 +131,11 @@ class Recipe:
     ) -> Partition:
         """The inner folds of some training rows."""
         folds = problem.split(train, self.folds, self.seed + number)
-        most = min(_MOST_HELD_OUT_ROWS, _MOST_HELD_OUT_OUTPUTS // len(problem.classes or [0]))
-        inner = [
-            (_thin(fit, MOST_INNER_ROWS), _thin(held, most // len(folds))) for fit, held in folds
-        ]
+        outputs = len(problem.classes) if problem.classes else 1
+        most_held_out = min(_MOST_HELD_OUT_ROWS, _MOST_HELD_OUT_OUTPUTS // outputs) // len(folds)
+        inner = []
+        for fitted, held_out in folds:
+            inner.append((_thin(fitted, MOST_INNER_ROWS), _thin(held_out, most_held_out)))
         return Partition(train, test, inner)
 
     def whole(self, problem: Problem) -> Partition:

@@ -3,7 +3,6 @@
 import dataclasses
 import warnings
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import numpy as np
 import threadpoolctl
@@ -11,13 +10,15 @@ from sklearn import base, ensemble, exceptions, linear_model, utils
 
 from whiteout_jax.study.ensemble import HeldOut
 from whiteout_jax.study.model import Member, to_answers
-from whiteout_jax.study.nested import Candidate, Data, Fitted, Job, on_all_cores
+from whiteout_jax.study.nested import Candidate, Data, Fitted, Job
+from whiteout_jax.study.own_methods import SklearnEstimator
 from whiteout_jax.study.preprocessing import TargetScale
+from whiteout_jax.study.threads import on_all_cores
 
 _ABSENT_LOGIT = -30.0
 
 
-def tree_models(classifies: bool, seed: int) -> dict[str, base.BaseEstimator]:
+def tree_models(classifies: bool, seed: int) -> dict[str, SklearnEstimator]:
     """What an analyst would try first.
 
     The booster's default leaves of 20 rows starve a small table. Its early stopping would split
@@ -58,7 +59,8 @@ class Linear:
         # An L2 solution lies in the span of the rows, so a wide table is solved in that basis.
         basis = np.linalg.qr(x.T)[0] if x.shape[1] > len(x) else np.eye(x.shape[1])
         logistic = linear_model.LogisticRegression(warm_start=True, max_iter=300)
-        x, held, fits = x @ basis, HeldOut(self.data, job.validation), {}
+        x = x @ basis
+        held, fits = HeldOut(self.data, job.validation), {}
         for candidate in sorted(job.candidates, key=lambda one: -(one.decay or 0)):
             # Through the weights, as scikit-learn's versions name the penalty differently.
             scaled = weight / candidate.decay
@@ -77,7 +79,11 @@ class Linear:
 
 
 def _logistic(
-    model: Any, x: np.ndarray, y: np.ndarray, weight: np.ndarray, classes: int
+    model: linear_model.LogisticRegression,
+    x: np.ndarray,
+    y: np.ndarray,
+    weight: np.ndarray,
+    classes: int,
 ) -> tuple[np.ndarray, np.ndarray]:
     """A row of coefficients for every class, also where a fold lacks some."""
     present = np.unique(y)
@@ -85,7 +91,7 @@ def _logistic(
     bias[present] = 0
     if len(present) > 1:
         model.fit(x, y, weight)
-        fitted = present[-len(model.coef_) :]
+        fitted = present[-len(model.coef_) :]  # Of two classes, only the second has a row.
         coef[fitted], bias[fitted] = model.coef_, model.intercept_
     return coef, bias
 
@@ -99,7 +105,7 @@ class Estimator:
     """
 
     data: Data
-    estimator: Any
+    estimator: SklearnEstimator
     encoding: str = "standard"
     threaded: bool = False
 
@@ -108,7 +114,9 @@ class Estimator:
             with threadpoolctl.threadpool_limits(1, "openmp"):  # It holds for this thread alone.
                 return self._fit(job)
 
-        return on_all_cores(on_one_core, jobs) if self.threaded else list(map(self._fit, jobs))
+        if self.threaded:
+            return on_all_cores(on_one_core, jobs)
+        return [self._fit(job) for job in jobs]
 
     def _fit(self, job: Job) -> dict[Candidate, Fitted]:
         data, options = self.data, {}
@@ -127,9 +135,10 @@ class Estimator:
         return dict.fromkeys(job.candidates, fitted)
 
 
-def _answers(model: Any, x: np.ndarray, classes: int) -> np.ndarray:
+def _answers(model: SklearnEstimator, x: np.ndarray, classes: int) -> np.ndarray:
     if not classes:
         return np.ravel(model.predict(x))
     if hasattr(model, "predict_proba"):
-        return model.predict_proba(x) @ np.eye(classes)[model.classes_]
+        seen = model.classes_  # type: ignore[attr-defined]  # A fold may lack a class.
+        return model.predict_proba(x) @ np.eye(classes)[seen]
     return np.eye(classes)[model.predict(x)]

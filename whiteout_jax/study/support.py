@@ -18,17 +18,17 @@ _LEAST_RELEVANCE = 0.15  # Of that of a typical feature among those that share i
 
 def fold_relevance(selection: Selection) -> np.ndarray:
     """Inner folds x encoded columns: the relevance under each fold's own ensemble."""
-    weighted = [
-        pick.share * np.array([fit.relevance for fit in selection.tried[candidate]])
-        for candidate, pick in selection.picks.items()
-    ]
+    weighted = []
+    for candidate, pick in selection.picks.items():
+        by_fold = np.array([fit.relevance for fit in selection.tried[candidate]])
+        weighted.append(pick.share * by_fold)
     return np.sum(weighted, 0)
 
 
 def final_relevance(selection: Selection) -> np.ndarray:
-    return np.sum(
-        [pick.share * np.asarray(fit.relevance) for pick, fit in selection.weighted_refits()], 0
-    )
+    """Each encoded column's relevance under the refitted ensemble."""
+    refits = selection.weighted_refits()
+    return np.sum([pick.share * np.asarray(fit.relevance) for pick, fit in refits], 0)
 
 
 def _ranks(relevance: np.ndarray, features: Features) -> np.ndarray:
@@ -42,17 +42,21 @@ def scores_by_count(
 ) -> pd.DataFrame:
     """The held-out scores of one setting, retrained on each fold's own most relevant features."""
     total = len(features.columns)
-    counts = sorted({min(2**power, total) for power in range(_MOST_KEPT.bit_length())} | {total})
+    powers_of_two = [2**power for power in range(_MOST_KEPT.bit_length())]
+    counts = [count for count in powers_of_two if count < total] + [total]
     candidates = [dataclasses.replace(best, pilot=False, rounds=1, kept=n) for n in counts]
     jobs = []
-    for number, (split, relevance) in enumerate(
-        zip(selection.partition.inner, fold_relevance(selection), strict=True)
-    ):
+    for number, relevance in enumerate(fold_relevance(selection)):
+        train, validation = selection.partition.inner[number]
         ranking = (_ranks(relevance, features)[features.sources], relevance)
-        jobs.append(Job(number, *split, candidates, is_refit=False, ranking=ranking))
-    by_fold, held = trainer(jobs), HeldOut.of(data, selection.partition)
-    answers = [held.calibrated([fits[c] for fits in by_fold]) for c in candidates]
-    return pd.DataFrame(map(held.scores, answers), pd.Index(counts, name="kept"))
+        jobs.append(Job(number, train, validation, candidates, is_refit=False, ranking=ranking))
+    by_fold = trainer(jobs)
+    held = HeldOut.of(data, selection.partition)
+    scores = []
+    for candidate in candidates:
+        answers = held.calibrated([fits[candidate] for fits in by_fold])
+        scores.append(held.scores(answers))
+    return pd.DataFrame(scores, pd.Index(counts, name="kept"))
 
 
 def _beats_a_constant(selection: Selection, data: Data) -> bool:
@@ -62,15 +66,16 @@ def _beats_a_constant(selection: Selection, data: Data) -> bool:
         pick.share * pick.answers(joined(selection.tried[candidate]))
         for candidate, pick in selection.picks.items()
     )
-    nothing = np.zeros_like(answers)
-    constant = nothing - np.average(held.misses(nothing), 0, held.weight)
+    zeros = np.zeros_like(answers)
+    constant = zeros - np.average(held.misses(zeros), 0, held.weight)  # The mean target.
     errors = held.row_errors(np.asarray(answers))
     return held.advantage(errors, held.row_errors(constant)) > _LEAST_STANDARD_ERRORS
 
 
 def _stands_out(importance: pd.Series) -> pd.Series:
     relevance = importance**2 / ((importance**2).sum() or 1)
-    return relevance > _LEAST_RELEVANCE * (relevance**2).sum()
+    typical = (relevance**2).sum()
+    return relevance > _LEAST_RELEVANCE * typical
 
 
 def feature_table(selection: Selection, data: Data, features: Features) -> pd.DataFrame:

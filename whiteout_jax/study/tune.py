@@ -1,39 +1,32 @@
 """Finds whiteout's best settings for a table, the features that matter, and a model to use."""
 
 import dataclasses
+import functools
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import pandas as pd
 
+from whiteout_jax.data import storage
 from whiteout_jax.noise.whiteout import Whiteout
 from whiteout_jax.study import methods, questions, support
 from whiteout_jax.study.ensemble import Ensemble, HeldOut, joined
 from whiteout_jax.study.model import TableModel
-from whiteout_jax.study.nested import Candidate, Selection, select
+from whiteout_jax.study.nested import Candidate, Fitted, Pick, Selection, select
 from whiteout_jax.study.problem import Problem
 from whiteout_jax.study.recipe import Recipe
 from whiteout_jax.study.rounds import Rounds
 from whiteout_jax.tuning.runner import Options
 
-PARAMETERS = (
-    "sigma2",
-    "lam",
-    "gamma",
-    "mode",
-    "hidden_lam",
-    "linear",
-    "encoding",
-    "pilot",
-    "rounds",
-)
+# What the untuned estimators take, from a candidate's noise and from the candidate itself.
+_OF_THE_NOISE = ("sigma2", "lam", "gamma", "mode")
+_OF_THE_CANDIDATE = ("hidden_lam", "linear", "encoding", "pilot", "rounds")
 
 
 @dataclasses.dataclass(frozen=True)
 class TuneResult:
-    """The outcome of `tune`. Its scores chose the winner, so they are optimistic.
+    """The outcome of `tune`. Its scores were used to select the winner, so they are optimistic.
 
     Attributes:
         model: The ensemble, refitted on all rows.
@@ -42,7 +35,7 @@ class TuneResult:
         curves: The error by epoch, with a column for each row of `table`.
         features: By feature, most important first: its "importance"; the "low" and "high" of that
             over the folds' models; the "stability", or how often it was among their first ten; how
-            often it was "chosen" in a fold; and whether it is "selected" on all rows.
+            often it was "chosen" by a fold's model; and whether it is "selected" on all rows.
         kept: By the number of features kept: the best setting's scores, retrained on those alone.
         notes: What was inferred or left out, in words.
         question: What the result depends on.
@@ -57,19 +50,24 @@ class TuneResult:
     question: questions.Question
 
     @property
-    def best(self) -> dict[Any, Any]:
+    def best(self) -> dict[str, float | str]:
         """The best single setting, as `WhiteoutClassifier` and `WhiteoutRegressor` take it."""
-        return self.table[list(PARAMETERS)].head(1).to_dict("records")[0]
+        parameters = self.table[[*_OF_THE_NOISE, *_OF_THE_CANDIDATE]]
+        (first,) = parameters.head(1).to_dict("records")
+        return {str(name): value for name, value in first.items()}
 
     @property
     def metric(self) -> str:
+        """The name of the metric in `scores`: "accuracy", or "rmse" for a quantity."""
         return "accuracy" if self.model.classes else "rmse"
 
     @property
     def scores(self) -> pd.Series:
+        """The selection score of each row of `table`."""
         return self.table.accuracy if self.model.classes else self.table.error**0.5
 
-    def summary(self) -> dict[str, Any]:
+    def summary(self) -> dict[str, object]:
+        """What `write_report` puts in `result.json`."""
         plain = self.scores[self.table.strength == 0]
         return {
             "best": self.best,
@@ -82,32 +80,35 @@ class TuneResult:
         }
 
     def leading(self, count: int = 5) -> pd.DataFrame:
-        """The best settings and the unregularised one, for display."""
+        """The top of `table`, for display.
+
+        Args:
+            count: How many of the best settings to show.
+
+        Returns:
+            A row for each, by its rank, and a last row for the network without noise.
+        """
         table = self.table.assign(**{self.metric: self.scores})
         table = table.set_axis([str(rank) for rank in range(1, len(table) + 1)])
-        plain = table[table.strength == 0].rename(index=lambda rank: f"{rank} (no noise)")
-        shown = pd.concat([table.head(count).query("strength > 0"), plain])
-        error = {"error": "Brier score" if self.model.classes else "squared error"}
-        sparse = ["sigma2", "gamma"] if shown.sigma2.any() else []
-        columns = [
-            "linear",
-            "encoding",
-            "pilot",
-            "rounds",
-            *sparse,
-            "lam",
-            "weight",
-            "error",
-            self.metric,
-        ]
-        return shown[columns].rename(columns=error).rename_axis("rank")
+        best = table.head(count)
+        plain = table[table.strength == 0].rename(index="{} (no noise)".format)
+        shown = pd.concat([best[best.strength > 0], plain])
+        columns = ["linear", "encoding", "pilot", "rounds"]
+        if shown.sigma2.any():
+            columns += ["sigma2", "gamma"]
+        columns += ["lam", "weight", "error", self.metric]
+        error = "Brier score" if self.model.classes else "squared error"
+        return shown[columns].rename(columns={"error": error}).rename_axis("rank")
 
 
 def model_of(selection: Selection, problem: Problem) -> TableModel:
     """The refits of a selection, as one model."""
-    refits = selection.weighted_refits()
-    members = [pick.calibrate(fit.member) for pick, fit in refits if fit.member]
-    return TableModel(problem.features, problem.classes, members, [p.share for p, _ in refits])
+    members, shares = [], []
+    for pick, refit in selection.weighted_refits():
+        assert refit.member is not None
+        members.append(pick.calibrate(refit.member))
+        shares.append(pick.share)
+    return TableModel(problem.features, problem.classes, members, shares)
 
 
 def fit_whiteout(
@@ -119,10 +120,11 @@ def fit_whiteout(
     curves: bool = False,
 ) -> tuple[Rounds, Selection]:
     """Chooses an ensemble of the candidates on folds of all rows, and refits it on all rows."""
-    data = recipe.data(problem)
-    trainer = Rounds(data, recipe, methods.whiteout, len(problem.y), options, curves)
+    data, partitions = recipe.data(problem), [recipe.whole(problem)]
+    trainer = Rounds.for_partitions(data, recipe, methods.whiteout, partitions, candidates, options)
+    train = functools.partial(trainer, curves=curves)
     rule = Ensemble(data, candidates, recipe.leaders)
-    ((selection,),) = select(trainer, [rule], [recipe.whole(problem)], recipe.refits)
+    ((selection,),) = select(train, [rule], partitions, recipe.refits)
     return trainer, selection
 
 
@@ -140,22 +142,42 @@ def tune(
         recipe: The network and the size of the search.
         directory: Stores the fits, so that a later call does not train them again.
         progress: Whether to show a bar. By default, only on a terminal.
+
+    Returns:
+        The model, every setting's selection score, and each feature's importance.
+
+    Examples:
+        >>> import whiteout_jax as wj
+        >>> x = np.random.default_rng(0).normal(size=(90, 6))
+        >>> problem = wj.Problem.from_arrays(x, x[:, 2] > 0, task="classification")
+        >>> quick = wj.Recipe(hidden=0, epochs=40, folds=2, variants=1, rounds=1)
+        >>> result = wj.tune(problem, quick)
+        >>> result.features.index[0], result.best["encoding"], len(result.leading())
+        ('x2', 'ramps', 3)
     """
+    if directory is not None:
+        storage.require_local(directory)
     recipe = recipe or Recipe()
     no_noise = Candidate(Whiteout(mode=recipe.mode))
     candidates = [*recipe.candidates(*problem.x.shape), no_noise]
-    options = Options(directory and Path(directory) / "tune", progress=progress)
+    options = Options(Path(directory) / "tune" if directory else None, progress=progress)
     trainer, selection = fit_whiteout(problem, recipe, candidates, options, curves=True)
+
     held = HeldOut.of(trainer.data, selection.partition)
-    table = pd.DataFrame([_table_row(candidate, selection, held) for candidate in candidates])
-    table = table.dropna(subset="error").sort_values("error", kind="stable")
-    curves = {row: _curve(candidates[row], selection, held) for row in table.index}
+    rows, curves = [], []
+    for candidate in candidates:
+        fits = selection.tried[candidate]
+        outputs = joined(fits)
+        calibration = held.calibration(outputs)
+        rows.append(_setting_row(candidate, selection) | held.scores(calibration.answers(outputs)))
+        curves.append(_curve(fits, calibration, held))
+    table = pd.DataFrame(rows).dropna(subset="error").sort_values("error", kind="stable")
+    best = candidates[table.index[0]]
     features = support.feature_table(selection, trainer.data, problem.features)
-    trainer, best = dataclasses.replace(trainer, curves=False), candidates[table.index[0]]
     return TuneResult(
         model=model_of(selection, problem),
         table=table,
-        curves=pd.DataFrame(curves),
+        curves=pd.DataFrame({row: curves[row] for row in table.index}),
         features=features.sort_values("importance", ascending=False, kind="stable"),
         kept=support.scores_by_count(trainer, trainer.data, selection, best, problem.features),
         notes=problem.notes,
@@ -163,17 +185,18 @@ def tune(
     )
 
 
-def _table_row(candidate: Candidate, selection: Selection, held: HeldOut) -> dict[str, Any]:
-    row = {n: getattr(candidate.noise, n, getattr(candidate, n, None)) for n in PARAMETERS}
-    answers = held.calibrated(selection.tried[candidate])
-    weight = selection.picks[candidate].share if candidate in selection.picks else 0.0
-    return {**row, "strength": row["lam"], "weight": weight, **held.scores(answers)}
+def _setting_row(candidate: Candidate, selection: Selection) -> dict[str, float | str]:
+    row = {name: getattr(candidate.noise, name) for name in _OF_THE_NOISE}
+    row |= {name: getattr(candidate, name) for name in _OF_THE_CANDIDATE}
+    row["strength"] = row["lam"]
+    row["weight"] = selection.picks[candidate].share if candidate in selection.picks else 0.0
+    return row
 
 
-def _curve(candidate: Candidate, selection: Selection, held: HeldOut) -> dict[int, float]:
-    fits = selection.tried[candidate]
-    pick = held.calibration(joined(fits))
-    return {
-        epoch: held.error(pick.answers(np.concatenate([fit.history[epoch] for fit in fits])))
-        for epoch in fits[0].history
-    }
+def _curve(fits: Sequence[Fitted], calibration: Pick, held: HeldOut) -> dict[int, float]:
+    """The held-out error after each number of epochs at which the fits were measured."""
+    curve = {}
+    for epoch in fits[0].history:
+        outputs = np.concatenate([fit.history[epoch] for fit in fits])
+        curve[epoch] = held.error(calibration.answers(outputs))
+    return curve

@@ -9,8 +9,8 @@ from sklearn import metrics
 
 from whiteout_jax.tuning.statistics import paired
 
-CLASS_METRICS = ("accuracy", "balanced_accuracy", "f1", "roc_auc", "log_loss")
-QUANTITY_METRICS = ("rmse", "mae", "r2")
+CLASS_METRICS: tuple[str, ...] = ("accuracy", "balanced_accuracy", "f1", "roc_auc", "log_loss")
+QUANTITY_METRICS: tuple[str, ...] = ("rmse", "mae", "r2")
 LOWER_IS_BETTER = ("log_loss", "rmse", "mae")
 BASELINE = "baseline"
 
@@ -28,6 +28,7 @@ def score(y: np.ndarray, answers: np.ndarray, weight: np.ndarray) -> dict[str, f
             values = [function(y, answers, sample_weight=weight) for function in functions]
             return dict(zip(QUANTITY_METRICS, values, strict=True))
         guess, present = answers.argmax(1), np.unique(y)
+        chance_of_truth = np.maximum(answers[np.arange(len(y)), y], 1e-15)
         areas = [
             metrics.roc_auc_score(y == c, answers[:, c], sample_weight=weight) for c in present
         ]
@@ -36,13 +37,15 @@ def score(y: np.ndarray, answers: np.ndarray, weight: np.ndarray) -> dict[str, f
             metrics.balanced_accuracy_score(y, guess, sample_weight=weight),
             metrics.f1_score(y, guess, average="macro", sample_weight=weight),
             np.mean(areas),
-            np.average(-np.log(np.maximum(answers[np.arange(len(y)), y], 1e-15)), weights=weight),
+            np.average(-np.log(chance_of_truth), weights=weight),
         ]
     return dict(zip(CLASS_METRICS, values, strict=True))
 
 
 def _listed(names: Sequence[str] | pd.Index) -> str:
-    return " and ".join(filter(None, [", ".join(names[:-1]), names[-1]]))
+    if len(names) == 1:
+        return names[0]
+    return f"{', '.join(names[:-1])} and {names[-1]}"
 
 
 def conclude(
@@ -58,11 +61,11 @@ def conclude(
     """
     merit = -by_fold if metric in LOWER_IS_BETTER else by_fold
     methods = merit.drop(columns=BASELINE)
-    gains = paired(
-        methods.drop(columns="whiteout").rsub(merit.whiteout, axis=0), held_out_ratio, level
-    )
+    rivals = methods.drop(columns="whiteout")
+    gains = paired(rivals.rsub(merit.whiteout, axis=0), held_out_ratio, level)
     tested = merit if skill_by_fold is None else skill_by_fold
-    skill = paired(tested[methods.columns].sub(tested[BASELINE], axis=0), held_out_ratio, level)
+    over_chance = tested[methods.columns].sub(tested[BASELINE], axis=0)
+    skill = paired(over_chance, held_out_ratio, level)
     means, name = by_fold.mean(), metric.replace("_", " ")
     figures = (
         f"Whiteout's {name} is {means['whiteout']:.3g}, against {means[BASELINE]:.3g} for a "

@@ -26,28 +26,13 @@ from whiteout_jax.train.importance import squared_slopes
 from whiteout_jax.train.streams import as_stream, peek
 from whiteout_jax.tuning import grids, trees
 from whiteout_jax.tuning.grid_run import GridRun
+from whiteout_jax.tuning.relevance import reweigh, spread_rows
 from whiteout_jax.tuning.result import SweepResult
 from whiteout_jax.tuning.search import Criterion
 from whiteout_jax.tuning.sweep import sweep
 from whiteout_jax.tuning.training import Build
 
 _MEASURED_ROWS = 1024
-
-
-def reweigh(relevance: np.ndarray, strength: float) -> tuple[np.ndarray, float]:
-    """Each input's scale, and the variance of the noise that is added after scaling.
-
-    Where all are equally relevant, the scales are 1 and the variance is `strength`. As relevance
-    gathers on k of p inputs, their noise relative to their signal falls as √(k / p).
-    """
-    share = relevance / relevance.sum()
-    effective = 1 / (share**2).sum()
-    return np.sqrt(len(share) * share), float(strength * np.sqrt(len(share) / effective))
-
-
-def spread_rows(batch: Batch, most: int = _MEASURED_ROWS) -> Batch:
-    """At most `most` rows, evenly spaced, since rows may be sorted by their class."""
-    return trees.take(batch, slice(None, None, -(-len(batch.weight) // most)))
 
 
 def _is_float(leaf: Array | np.ndarray) -> bool:
@@ -105,7 +90,7 @@ class _Rounds:
         return []
 
     def observe(self, model: Reweighted, train: Batch) -> dict[str, Array]:
-        x, _, weight = spread_rows(train)
+        x, _, weight = spread_rows(train, _MEASURED_ROWS)
         inputs = _float_inputs(x)
         weight = weight.reshape(len(weight), -1).sum(1)  # A mask has one for each token.
 

@@ -8,8 +8,11 @@ from whiteout_jax.noise.base import Noise
 from whiteout_jax.noise.whiteout import Whiteout
 from whiteout_jax.study.experiment.config import Method
 from whiteout_jax.study.nested import Candidate
+from whiteout_jax.study.own_methods import NoiseOfVariance
 from whiteout_jax.tuning.grids import label
 
+# What a function from a variance to a noise is tried at. For dropout: rates of 1% to 75%.
+_VARIANCES = (0.01, 0.03, 0.1, 0.3, 1.0, 3.0)
 _NOISES: dict[str, Any] = {
     "whiteout": Whiteout,
     "dropout": baselines.Dropout,
@@ -55,11 +58,8 @@ def from_config(name: str, method: Method) -> Ladder:
         raise ValueError(f"methods.{name}: {error}") from None
 
 
-def from_noises(name: str, noises: Any) -> Ladder:
-    listed = list(noises) if hasattr(noises, "__iter__") else [noises]
-    if not listed or not all(isinstance(noise, Noise) for noise in listed):
-        raise TypeError(
-            f"The method {name!r} must be a noise, a list or grid of noises, or a scikit-learn "
-            f"classifier, not {noises!r}."
-        )
-    return [[Candidate(noise)] for noise in listed]
+def from_noises(noises: list[Noise] | NoiseOfVariance) -> Ladder:
+    """The candidates of a user's own method."""
+    if callable(noises):
+        noises = [noises(variance) for variance in _VARIANCES]
+    return [[Candidate(noise)] for noise in noises]

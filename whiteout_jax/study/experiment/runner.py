@@ -18,6 +18,12 @@ from whiteout_jax.study.experiment import fitting, partitions, sources
 from whiteout_jax.study.experiment.config import Experiment, Setting, load_config
 from whiteout_jax.study.experiment.methods import from_config, from_noises
 from whiteout_jax.study.experiment.result import ExperimentResult, Outcome
+from whiteout_jax.study.own_methods import (
+    CheckedMethod,
+    OwnMethod,
+    SklearnEstimator,
+    check_methods,
+)
 from whiteout_jax.tuning.runner import Options
 
 Cell = tuple[str, str]  # A setting and a method.
@@ -30,7 +36,7 @@ class _Plan(NamedTuple):
     candidates: Any
 
 
-def _plans(experiment: Experiment, own: Mapping[str, Any]) -> dict[Cell, _Plan]:
+def _plans(experiment: Experiment, own: Mapping[str, CheckedMethod]) -> dict[Cell, _Plan]:
     plans = {}
     for name, setting in experiment.chosen().items():
         for method, spec in setting.methods.items():
@@ -42,10 +48,10 @@ def _plans(experiment: Experiment, own: Mapping[str, Any]) -> dict[Cell, _Plan]:
                     "linear" if spec.kind == "linear" else "network", ladder
                 )
         for method, given in own.items():
-            if hasattr(given, "fit"):
+            if isinstance(given, SklearnEstimator):
                 plans[name, method] = _Plan("estimator", given)
             else:
-                plans[name, method] = _Plan("network", from_noises(method, given))
+                plans[name, method] = _Plan("network", from_noises(given))
     if not plans:
         raise ValueError("There is no method to run. Add one, as in [methods.NAME].")
     return plans
@@ -76,7 +82,7 @@ def _environment() -> dict[str, Any]:
 
 
 def _pairings(
-    experiment: Experiment, plans: dict[Cell, _Plan], own: Mapping[str, Any]
+    experiment: Experiment, plans: dict[Cell, _Plan], own: Mapping[str, CheckedMethod]
 ) -> dict[str, list[str]]:
     specs = {name: m for s in experiment.settings.values() for name, m in s.methods.items()}
     names = list(dict.fromkeys(method for _, method in plans))
@@ -91,7 +97,7 @@ def run_experiment(
     config: str | Path | Mapping[str, Any],
     *,
     scale: str = "standard",
-    methods: Mapping[str, Any] | None = None,
+    methods: Mapping[str, OwnMethod] | None = None,
     changes: Mapping[str, Any] | None = None,
     data_dir: str | Path | None = None,
     directory: str | Path | None = None,
@@ -102,15 +108,20 @@ def run_experiment(
     Args:
         config: A TOML file, or its contents as a mapping.
         scale: Which of its `[scales]` to apply.
-        methods: More methods by name. Each is a noise, a list or grid of noises to choose among,
-            or a scikit-learn classifier.
+        methods: Methods of your own, by name, as in `compare`. Each is a noise, which is applied
+            as it is; a list or grid of noises to choose among; a function from a relative variance
+            to a noise, which is tried at 0.01, 0.03, 0.1, 0.3, 1 and 3; or a scikit-learn
+            classifier, which is fitted as it is.
         changes: Keys to apply last, such as `{"training": {"epochs": 500}}`.
         data_dir: Holds the data. By default the paper's data sets are downloaded, and a table is
             looked for beside the config.
         directory: Stores the networks' fits. A later call trains only those that are not there.
         progress: Whether to report progress on standard error. By default, to a terminal.
     """
-    experiment, own = load_config(config, scale, changes or {}), methods or {}
+    for folder in (directory, data_dir):
+        if folder is not None:
+            storage.require_local(folder)
+    experiment, own = load_config(config, scale, changes or {}), check_methods(methods)
     plans, settings = _plans(experiment, own), experiment.chosen()
     home = Path() if isinstance(config, Mapping) else Path(config).parent
     read = sources.reader(Path(data_dir) if data_dir else None, home)
