@@ -5,16 +5,15 @@ import gc
 import importlib.metadata
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
 
 from whiteout_jax.cli import interrupts, studies, tables
 
 
 def _add_learning(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("--out", metavar="DIR", type=Path, help="for the results; the same command resumes from it")
+    add("--out", metavar="DIR", help="for the results; the same command resumes from it")
     add("--quiet", action="store_true", help="show no progress")
     add = parser.add_argument_group("training").add_argument
     add("--class-weight", choices=["balanced"], help="weigh each class equally")
@@ -38,18 +37,20 @@ def _parser() -> argparse.ArgumentParser:
     )
     commands = parser.add_subparsers(dest="command", required=True)
 
-    def command(name: str, purpose: str, run: Any) -> argparse.ArgumentParser:
+    def command(
+        name: str, purpose: str, run: Callable[[argparse.Namespace], None]
+    ) -> argparse.ArgumentParser:
         sub = commands.add_parser(name, help=purpose, description=purpose)
         sub.set_defaults(run=run)
         return sub
 
     tune = command(
-        "tune", "find whiteout's best setting for a table, and save a model", studies.learn
+        "tune", "find whiteout's best setting for a table, and save a model", studies.tune
     )
     tune.add_argument("file", nargs="?", help="CSV, TSV, Excel or Parquet; by default, a sample")
     _add_learning(tune)
     compare = command(
-        "compare", "test whiteout against its rivals, and save the best", studies.learn
+        "compare", "test whiteout against its rivals, and save the best", studies.compare
     )
     compare.add_argument("file", help="CSV, TSV, Excel or Parquet")
     compare.add_argument("--metric", help="what the verdict rests on; by default accuracy or rmse")
@@ -62,7 +63,7 @@ def _parser() -> argparse.ArgumentParser:
     add("config", type=Path, help="such as configs/libras.toml")
     add("--scale", default="standard", help="quick, standard (the default) or paper")
     add("--data-dir", metavar="DIR", help="holds the data; by default the paper's are downloaded")
-    add("--out", metavar="DIR", type=Path, help="for the results; the same command resumes from it")
+    add("--out", metavar="DIR", help="for the results; the same command resumes from it")
     add("--set", action="append", default=[], metavar="KEY=VALUE", help="change a key, in TOML")
     add("--quiet", action="store_true", help="show no progress")
     return parser
@@ -78,11 +79,12 @@ def run() -> int:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    """Runs a command in this process, and returns its exit code."""
     argv = sys.argv[1:] if argv is None else argv
     args = _parser().parse_args(argv)
     args.argv = list(argv)
     try:
-        args.run(args, argv)
+        args.run(args)
     except BrokenPipeError:  # As under `| head`.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     except (ValueError, OSError, RuntimeError, MemoryError, FloatingPointError) as error:

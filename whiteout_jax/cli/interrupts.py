@@ -33,8 +33,9 @@ def exit_soon_after_a_signal() -> None:
     signal.signal(signal.SIGTERM, signal.default_int_handler)
 
     def watch() -> None:
-        while (number := reader.recv(1)[0]) not in (signal.SIGINT, signal.SIGTERM):
-            pass
+        number = 0
+        while number not in (signal.SIGINT, signal.SIGTERM):
+            number = reader.recv(1)[0]
         _received.append(number)
         time.sleep(_GRACE_SECONDS)
         os._exit(say_interrupted())

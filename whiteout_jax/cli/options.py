@@ -13,7 +13,8 @@ def given(args: argparse.Namespace, names: Iterable[str] | type) -> dict[str, An
     """The options that were given, among some names or a dataclass's fields."""
     if isinstance(names, type):
         names = [field.name for field in dataclasses.fields(names)]
-    return {name: value for name in names if (value := getattr(args, name, None)) is not None}
+    options = {name: getattr(args, name, None) for name in names}
+    return {name: value for name, value in options.items() if value is not None}
 
 
 def as_words(argument: str, value: str | int | list[str]) -> list[str]:
@@ -22,8 +23,12 @@ def as_words(argument: str, value: str | int | list[str]) -> list[str]:
     if isinstance(value, bool):
         return [f"--{name}" if value else f"--no-{name}"]
     words = []
-    for item in value if isinstance(value, list) else [str(value)]:
-        words += [f"--{name}={item}"] if item.startswith("-") else [f"--{name}", item]
+    items = value if isinstance(value, list) else [str(value)]
+    for item in items:
+        if item.startswith("-"):  # On its own, it would be read as another option.
+            words.append(f"--{name}={item}")
+        else:
+            words += [f"--{name}", item]
     return words
 
 

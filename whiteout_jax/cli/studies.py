@@ -3,81 +3,125 @@
 import argparse
 import dataclasses
 import json
-import os
 import shlex
 import sys
 import tomllib
-from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 from whiteout_jax.cli.options import given
 from whiteout_jax.cli.tables import read_problem
 
+if TYPE_CHECKING:  # Only for the annotations: `--help` and a refusal should be quick.
+    from whiteout_jax.report.page import Result
+    from whiteout_jax.study.problem import Problem
+    from whiteout_jax.study.questions import Question
+    from whiteout_jax.study.recipe import Recipe
+
+_COMPARE_OPTIONS = ("metric", "outer_folds", "repeats")
+_MOST_NAMED_FEATURES = 10
+
 
 def _cache_compilations() -> None:
-    import jax
     import platformdirs
 
-    if "JAX_COMPILATION_CACHE_DIR" not in os.environ:
-        jax.config.update(
-            "jax_compilation_cache_dir", platformdirs.user_cache_dir("whiteout_jax") + "/xla"
-        )
-    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+    from whiteout_jax.cli import cache
+
+    cache.keep_programs_in(platformdirs.user_cache_path("whiteout_jax") / "xla")
 
 
-def learn(args: argparse.Namespace, argv: Sequence[str]) -> None:
+def _require_local(*folders: str | None) -> None:
+    from whiteout_jax.data import storage
+
+    for folder in folders:
+        if folder is not None:
+            storage.require_local(folder)
+
+
+def _start(args: argparse.Namespace) -> tuple["Problem", dict[str, object]]:
+    """Reads the table, and says how it was read."""
+    _require_local(args.out)
     problem, reading = read_problem(args)
     print(*problem.notes, sep="\n", file=sys.stderr)
     _cache_compilations()
+    return problem, reading
+
+
+def _claim_folder(args: argparse.Namespace, question: "Question") -> Path:
+    """The folder for the results. By default, each analysis has one of its own."""
     from whiteout_jax.data import storage
     from whiteout_jax.report.folder import require_free
-    from whiteout_jax.study import questions
-    from whiteout_jax.study.recipe import Recipe
 
-    options = given(args, ["metric", "outer_folds", "repeats"])
-    if args.command == "tune":
-        from whiteout_jax.study.tune import tune as study
-
-        recipe = Recipe(**given(args, Recipe))
-        question = questions.about_table("tune", problem, recipe)
-    else:
-        from whiteout_jax.study import compare
-
-        study = compare.compare  # type: ignore[assignment]
-        recipe = dataclasses.replace(compare.RECIPE, **given(args, Recipe))
-        question = compare.question(problem, recipe, **options)
-    name = f"{args.command}-{Path(args.file or 'sample').stem}-{storage.digest(repr(question))[:6]}"
-    out = args.out or Path(f"whiteout-{name}")
+    table, variant = Path(args.file or "sample").stem, storage.digest(repr(question))[:6]
+    out = Path(args.out or f"whiteout-{args.command}-{table}-{variant}")
     require_free(out, question)
-    result: Any = study(
-        problem, recipe, **options, directory=out / "sweeps", progress=not args.quiet
-    )
+    return out
+
+
+def _save(
+    args: argparse.Namespace,
+    result: "Result",
+    out: Path,
+    recipe: "Recipe",
+    reading: dict[str, object],
+) -> None:
+    from whiteout_jax.data import storage
     from whiteout_jax.report.page import write_report
 
     config = {
-        "command": shlex.join(["whiteout", *argv]),
+        "command": shlex.join(["whiteout", *args.argv]),
         "recipe": dataclasses.asdict(recipe),
-        **options,
-        "data": question["data"],
+        **given(args, _COMPARE_OPTIONS),
+        "data": result.question["data"],
         "versions": storage.versions("jax", "flax"),
     }
     write_report(result, out, config=config, reading=reading)
-    if args.command == "tune":
-        print(result.leading().to_string(float_format="{:.3g}".format))
-        print(
-            "These are selection scores: they chose the winner, so they overstate future results."
-        )
-        selected = result.features.index[result.features.selected]
-        names = ", ".join(selected[:10]) + ", ..." * (len(selected) > 10)
-        print(f"Selected {len(selected)} of {len(result.features)} features. {names}")
-    else:
-        print(result.methods.to_string(float_format="{:.3f}".format), result.verdict, sep="\n\n")
-        print(f"The saved model is: {result.recommended}.")
+
+
+def tune(args: argparse.Namespace) -> None:
+    """The `tune` command."""
+    problem, reading = _start(args)
+    from whiteout_jax.study import questions
+    from whiteout_jax.study import tune as study
+    from whiteout_jax.study.recipe import Recipe
+
+    recipe = Recipe(**given(args, Recipe))
+    out = _claim_folder(args, questions.about_table("tune", problem, recipe))
+    result = study.tune(problem, recipe, directory=out / "sweeps", progress=not args.quiet)
+    _save(args, result, out, recipe, reading)
+
+    print(result.leading().to_string(float_format="{:.3g}".format))
+    print("These are selection scores: the settings were ranked by them, so they are optimistic.")
+    selected = list(result.features.index[result.features.selected])
+    names = selected[:_MOST_NAMED_FEATURES]
+    if len(names) < len(selected):
+        names.append("...")
+    print(f"Selected {len(selected)} of {len(result.features)} features. {', '.join(names)}")
     print(f"Wrote report.html, result.json and the model to {out}")
 
 
-def run(args: argparse.Namespace, argv: Sequence[str]) -> None:
+def compare(args: argparse.Namespace) -> None:
+    """The `compare` command."""
+    problem, reading = _start(args)
+    from whiteout_jax.study import compare as study
+    from whiteout_jax.study.recipe import Recipe
+
+    recipe = dataclasses.replace(study.RECIPE, **given(args, Recipe))
+    options = given(args, _COMPARE_OPTIONS)
+    out = _claim_folder(args, study.question(problem, recipe, **options))
+    result = study.compare(
+        problem, recipe, **options, directory=out / "sweeps", progress=not args.quiet
+    )
+    _save(args, result, out, recipe, reading)
+
+    print(result.methods.to_string(float_format="{:.3f}".format), result.verdict, sep="\n\n")
+    print(f"The saved model is: {result.recommended}.")
+    print(f"Wrote report.html, result.json and the model to {out}")
+
+
+def run(args: argparse.Namespace) -> None:
+    """The `run` command."""
+    _require_local(args.out, args.data_dir)
     from whiteout_jax.data import storage
     from whiteout_jax.report.folder import require_free
     from whiteout_jax.study import questions
@@ -92,7 +136,7 @@ def run(args: argparse.Namespace, argv: Sequence[str]) -> None:
     # A bad config or a folder that is taken is refused before the slow imports.
     config = load_config(args.config, args.scale, changes).model_dump(exclude_unset=True)
     variant = f"-{storage.digest(json.dumps(changes, sort_keys=True))[:6]}" if changes else ""
-    out = args.out or Path(f"whiteout-run-{args.config.stem}-{args.scale}{variant}")
+    out = Path(args.out or f"whiteout-run-{args.config.stem}-{args.scale}{variant}")
     require_free(out, questions.about_experiment(config))
     _cache_compilations()
     from whiteout_jax.report.page import write_report
@@ -106,7 +150,7 @@ def run(args: argparse.Namespace, argv: Sequence[str]) -> None:
         directory=out / "sweeps",
         progress=not args.quiet,
     )
-    write_report(result, out, config={"command": shlex.join(["whiteout", *argv])})
+    write_report(result, out, config={"command": shlex.join(["whiteout", *args.argv])})
     print(f"Test {result.config.metric} in per cent: mean ± standard error (published figure)")
     print(result.overview().to_string(), *result.notes, sep="\n")
     print(f"Wrote report.html, result.json and table.csv to {out}")

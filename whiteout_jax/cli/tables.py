@@ -5,7 +5,7 @@ import contextlib
 import dataclasses
 import itertools
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from whiteout_jax.cli.options import as_words, given, quoted
@@ -70,12 +70,15 @@ def _as_options(args: argparse.Namespace) -> Iterator[None]:
         message = error.explain(lambda option, value: quoted(as_words(option, value)))
         likeliest = [fault.remedies[0] for fault in error.faults if fault.remedies]
         if likeliest:
-            more = [pair for remedy in likeliest for pair in remedy.options.items()]
-            words = dict.fromkeys(tuple(as_words(*pair)) for pair in more)
+            additions = []
+            for remedy in likeliest:
+                for option, value in remedy.options.items():
+                    additions.append(tuple(as_words(option, value)))
             argv = getattr(args, "argv", sys.argv[1:])
-            mend = "Once the rest is mended, this" if error.faults[len(likeliest) :] else "This"
-            message += f"\n{mend} takes the first choice each time:\n  "
-            message += quoted(["whiteout", *argv, *itertools.chain(*words)])
+            command = ["whiteout", *argv, *itertools.chain(*dict.fromkeys(additions))]
+            settles_all = len(likeliest) == len(error.faults)
+            opening = "This" if settles_all else "Once the rest is mended, this"
+            message += f"\n{opening} takes the first choice each time:\n  {quoted(command)}"
         raise ValueError(message) from None
 
 
@@ -98,7 +101,8 @@ def read_problem(args: argparse.Namespace) -> tuple["Problem", dict[str, object]
         else:
             frame = read_table(args.file, Format(**reading), [args.target], most_rows=MOST_ROWS)
         problem = Problem.from_table(frame, args.target or "diagnosis", **columns)
-    if mark := frame.attrs.get("decimal"):
+    mark = frame.attrs.get("decimal")
+    if mark:
         reading |= {"decimal": mark, "usual_decimal": mark}
     del frame
     pyarrow.default_memory_pool().release_unused()  # Training can use what the text took.
@@ -122,7 +126,8 @@ def _read_like_training(args: argparse.Namespace, model: "TableModel") -> "pd.Da
     from whiteout_jax.data.faults import TableError
     from whiteout_jax.data.tables import Format, read_table
 
-    trained, own, names = dict(model.reading), given(args, Format), list(model.features.columns)
+    trained, own = dict(model.reading), given(args, Format)
+    names = list(model.features.columns)
     own["missing"] = [*trained.get("missing", ()), *own.get("missing", ())]
     always = {name: trained[name] for name in ("header", "usual_decimal") if name in trained}
     plain, full = Format(**always | own), Format(**trained | own)
@@ -138,7 +143,8 @@ def _read_like_training(args: argparse.Namespace, model: "TableModel") -> "pd.Da
     return read_table(args.file, full, names)
 
 
-def predict(args: argparse.Namespace, argv: Sequence[str]) -> None:
+def predict(args: argparse.Namespace) -> None:
+    """The `predict` command."""
     from whiteout_jax.data import limits
     from whiteout_jax.data.cells import Table
     from whiteout_jax.data.drift import compare_with_training
@@ -147,7 +153,6 @@ def predict(args: argparse.Namespace, argv: Sequence[str]) -> None:
     from whiteout_jax.data.values import as_text
     from whiteout_jax.study.model import load_model
 
-    args.argv = list(argv)
     model = load_model(args.dir)
     with _as_options(args):
         frame = _read_like_training(args, model)
@@ -159,8 +164,9 @@ def predict(args: argparse.Namespace, argv: Sequence[str]) -> None:
             anyway = [remedy("to predict all the same", no_check=True)]
             raise TableError(*(fault._replace(remedies=anyway) for fault in faults))
     notes = [*frame.attrs.get("notes", ()), *notes]
-    if empty := sorted(set(range(frame.index[0], frame.index[-1])) - set(frame.index)):
-        notes.append(f"Empty rows get no prediction: {str(empty[:20])[1:-1]}")
+    empty = sorted(set(range(frame.index[0], frame.index[-1])) - set(frame.index))
+    if empty:
+        notes.append(f"Empty rows get no prediction: {', '.join(map(str, empty[:20]))}")
     sys.stderr.writelines(f"{note}\n" for note in notes)
     predictions = model.predict(frame, probabilities=args.probabilities)
     for position in reversed(identifiers):
