@@ -12,6 +12,7 @@ RESULT_FORMAT = 2
 
 
 def stored_result(directory: Path) -> dict[str, Any] | None:
+    """The contents of a folder's `result.json`, if it has one."""
     path = directory / "result.json"
     if not path.is_file():
         return None
@@ -27,9 +28,9 @@ def stored_result(directory: Path) -> dict[str, Any] | None:
 
 def require_free(directory: Path, question: questions.Question) -> None:
     """Refuses a folder that cannot be written, or that holds the answer to another question."""
-    if "://" in str(directory) or directory.parts[:1] in (("gs:",), ("s3:",)):
-        raise ValueError(f"{directory} is not a local folder. Mount it, and give that path.")
-    if stored := stored_result(directory):
+    storage.require_local(directory)
+    stored = stored_result(directory)
+    if stored:
         storage.require_same(directory, _question_of(stored, directory), question)
     with storage.writing_to(directory):
         pass

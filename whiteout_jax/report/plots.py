@@ -3,32 +3,57 @@
 Given `ax`, a function draws on those axes instead of a new figure.
 """
 
-from typing import Any
+import math
+from typing import TYPE_CHECKING, TypeAlias, cast
 
 import numpy as np
+import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from whiteout_jax.report import sweep_plots
+from whiteout_jax.report.heat_map import heat_map
 from whiteout_jax.report.style import BLUE, GREY, canvas, text
+from whiteout_jax.report.sweep_plots import SweepScores
+from whiteout_jax.study.tune import TuneResult
+
+if TYPE_CHECKING:  # They are slow to import, and the report of `tune` needs neither.
+    from whiteout_jax.study.compare import Comparison
+    from whiteout_jax.study.experiment.result import ExperimentResult
+
+Study: TypeAlias = "TuneResult | Comparison"
 
 _MOST_FEATURES = 20
+_HISTOGRAMS_ACROSS = 4
 
 
-def _tuning(result: Any) -> Any:
-    return getattr(result, "tuning", result)
-
-
-def _is_study(result: Any) -> bool:
+def _is_study(result: object) -> bool:
     return hasattr(type(result), "summary")
 
 
-def _error_name(tuning: Any) -> str:
+def _tuning(result: object) -> TuneResult:
+    tuning = getattr(result, "tuning", result)
+    if not isinstance(tuning, TuneResult):
+        raise TypeError(f"This figure takes a result of tune or compare, not {result!r:.40}.")
+    return tuning
+
+
+def _error_name(tuning: TuneResult) -> str:
     return "Brier score" if tuning.model.classes else "squared error"
 
 
+def _setting_name(setting: pd.Series) -> str:
+    parts = ["linear" if setting.linear else setting.encoding]
+    if setting.pilot:
+        parts.append("pilot")
+    parts.append(f"λ = {setting.lam:.2g}")
+    if setting.sigma2:
+        parts += [f"σ² = {setting.sigma2:.2g}", f"γ = {setting.gamma:g}"]
+    return ", ".join(parts)
+
+
 def score_surface(
-    result: Any,
+    result: "Study | SweepScores",
     ax: Axes | None = None,
     *,
     metric: str | None = None,
@@ -46,41 +71,42 @@ def score_surface(
         across: The axis of the grid that runs across. By default, the first.
     """
     if not _is_study(result):
-        return sweep_plots.surface(sweep_plots.summarize(result, metric, maximize), ax, across)
-    table = _tuning(result).table.query("strength > 0").sort_index()
-    labels = [
-        f"{'linear' if row.linear else row.encoding}{', pilot' * row.pilot}, λ = {row.lam:.2g}"
-        + f", σ² = {row.sigma2:.2g}, γ = {row.gamma:g}" * bool(row.sigma2)
-        for row in table.itertuples()
-    ]
-    cells = table.assign(row=labels).pivot_table("error", "row", "rounds", sort=False)
-    return sweep_plots.heat_map(cells, None, _error_name(_tuning(result)), False, ax)
+        summary = sweep_plots.summarize(cast(SweepScores, result), metric, maximize)
+        return sweep_plots.surface(summary, ax, across)
+    tuning = _tuning(result)
+    table = tuning.table[tuning.table.strength > 0].sort_index()
+    table = table.assign(row=table.apply(_setting_name, axis=1))
+    cells = table.pivot_table("error", "row", "rounds", sort=False)
+    return heat_map(cells, None, _error_name(tuning), False, ax)
 
 
 def learning_curves(
-    result: Any, ax: Axes | None = None, *, metric: str | None = None, maximize: bool | None = None
+    result: "Study | SweepScores",
+    ax: Axes | None = None,
+    *,
+    metric: str | None = None,
+    maximize: bool | None = None,
 ) -> Figure:
     """The score by epoch: of a sweep's leaders, or of a `tune` with and without whiteout.
 
     The arguments are those of `score_surface`.
     """
     if not _is_study(result):
-        return sweep_plots.curves(sweep_plots.summarize(result, metric, maximize), ax)
-    figure, ax = canvas(ax)
+        summary = sweep_plots.summarize(cast(SweepScores, result), metric, maximize)
+        return sweep_plots.curves(summary, ax)
     tuning = _tuning(result)
-    noisy = tuning.table.strength > 0
-    for chosen, label, colour in (
-        (noisy, "best whiteout", BLUE),
-        (~noisy, "no noise, one round", GREY),
-    ):
-        for index in tuning.table.index[chosen][:1]:
-            ax.plot(tuning.curves[index], "o-", label=label, color=colour)
+    figure, ax = canvas(ax)
+    noisy = tuning.table.index[tuning.table.strength > 0]
+    plain = tuning.table.index[tuning.table.strength == 0]
+    for rows, label, colour in (noisy, "best whiteout", BLUE), (plain, "no noise, one round", GREY):
+        if len(rows):
+            ax.plot(tuning.curves[rows[0]], "o-", label=label, color=colour)
     ax.set(xlabel="epoch", ylabel=f"validation {_error_name(tuning)}")
     ax.legend(frameon=False)
     return figure
 
 
-def weight_distribution(result: Any, ax: Axes | None = None) -> Figure:
+def weight_distribution(result: Study, ax: Axes | None = None) -> Figure:
     """The first layer's weights in the whiteout model of a `tune` or `compare`."""
     figure, ax = canvas(ax, 2.8)
     members = _tuning(result).model.members
@@ -88,10 +114,12 @@ def weight_distribution(result: Any, ax: Axes | None = None) -> Figure:
     counts, edges = np.histogram(weights, 81)
     ax.stairs(counts / len(weights), edges, fill=True, color=BLUE)
     ax.set(xlabel="weight from an encoded input", ylabel="share of the weights", yscale="log")
+    ax.yaxis.set_major_formatter("{x:g}")  # Powers of ten would load the slow parser of formulas.
+    ax.minorticks_off()
     return figure
 
 
-def inputs_kept(result: Any, ax: Axes | None = None) -> Figure:
+def inputs_kept(result: Study, ax: Axes | None = None) -> Figure:
     """The selection score of a `tune` or `compare` against the number of features kept."""
     figure, ax = canvas(ax)
     tuning = _tuning(result)
@@ -99,7 +127,10 @@ def inputs_kept(result: Any, ax: Axes | None = None) -> Figure:
     scores = kept.accuracy if tuning.model.classes else kept.error**0.5
     ax.plot(scores, "o-", color=BLUE)
     ax.set(xscale="log", xlabel="features kept", ylabel=f"validation {tuning.metric}")
-    ax.set_xticks(kept.index, map(str, kept.index))
+    ticks = kept.index.tolist()
+    if len(ticks) > 2 and ticks[-1] < 1.5 * ticks[-2]:  # Their labels would overlap.
+        del ticks[-2]
+    ax.set_xticks(ticks, map(str, ticks))
     ax.minorticks_off()
     if selected:
         ax.axvline(selected, color=GREY, linestyle=":", label=f"{selected} selected")
@@ -107,24 +138,29 @@ def inputs_kept(result: Any, ax: Axes | None = None) -> Figure:
     return figure
 
 
-def selection_frequency(result: Any, ax: Axes | None = None) -> Figure:
-    """How often the folds of a `tune` or `compare` chose each of the most important features."""
+def selection_frequency(result: Study, ax: Axes | None = None) -> Figure:
+    """How many of the inner folds' models selected each of the most important features."""
     features = _tuning(result).features.head(_MOST_FEATURES)[::-1]
     figure, ax = canvas(ax, 1.1 + 0.24 * len(features))
     rows = np.arange(len(features))
     ax.barh(rows, features.chosen, 0.7, color=np.where(features.selected, BLUE, GREY))
     ax.set_yticks(rows, map(text, features.index), parse_math=False, size=9)
-    ax.set(xlabel="share of the folds that chose it (blue: selected)", xlim=(0, 1), ymargin=0.02)
+    ax.set(
+        xlabel="share of the folds that selected it (blue: the final model did)",
+        xlim=(0, 1),
+        ymargin=0.02,
+    )
     return figure
 
 
-def weight_histograms(experiment: Any) -> Figure:
+def weight_histograms(experiment: "ExperimentResult") -> Figure:
     """Each method's input weights in one fit of an experiment, as in the paper's Figures 2 to 4."""
     weights = {name: w.ravel() for name, w in experiment.weights.items() if np.isfinite(w).all()}
-    rows = max(-(-len(weights) // 4), 1)
+    rows = max(math.ceil(len(weights) / _HISTOGRAMS_ACROSS), 1)
     figure = Figure((9, 2.1 * rows), layout="tight")
     for place, (name, values) in enumerate(weights.items(), 1):
-        ax, reach = figure.add_subplot(rows, 4, place), np.abs(values).max()
+        ax = figure.add_subplot(rows, _HISTOGRAMS_ACROSS, place)
+        reach = np.abs(values).max()
         counts, edges = np.histogram(values, 41, (-reach, reach))
         ax.stairs(counts / len(values), edges, fill=True, color=BLUE)
         small = np.mean(np.abs(values) < 0.1 * values.std())
@@ -134,7 +170,7 @@ def weight_histograms(experiment: Any) -> Figure:
     return figure
 
 
-def feature_ranking(result: Any, ax: Axes | None = None) -> Figure:
+def feature_ranking(result: Study, ax: Axes | None = None) -> Figure:
     """The most important features of a `tune` or `compare`, with their range over the folds."""
     features = _tuning(result).features.head(_MOST_FEATURES)[::-1]
     figure, ax = canvas(ax, 1.1 + 0.24 * len(features))
@@ -147,7 +183,7 @@ def feature_ranking(result: Any, ax: Axes | None = None) -> Figure:
     return figure
 
 
-def differences(comparison: Any, ax: Axes | None = None) -> Figure:
+def differences(comparison: "Comparison", ax: Axes | None = None) -> Figure:
     """Whiteout's gain over each rival in a `compare`, with its adjusted interval."""
     gains = comparison.differences[::-1]
     figure, ax = canvas(ax, 1.1 + 0.35 * len(gains))

@@ -1,10 +1,14 @@
 """What the figures have in common."""
 
+import math
+from collections.abc import Iterable
+
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 BLUE, GREY = "#1f5fa8", "#8a8f98"
 _LONGEST_NAME = 42
+_LEAST_DIGITS, _MOST_DIGITS = 3, 17
 
 
 def canvas(ax: Axes | None, height: float = 3.2) -> tuple[Figure, Axes]:
@@ -15,7 +19,19 @@ def canvas(ax: Axes | None, height: float = 3.2) -> tuple[Figure, Axes]:
     return ax.figure.figure, ax  # type: ignore[return-value]  # The root, if it is a subfigure.
 
 
-def text(value: object) -> str:
+def text(value: object, digits: int = _LEAST_DIGITS) -> str:
     """A short label."""
-    words = f"{value:.3g}" if isinstance(value, float) else str(value)
-    return words if len(words) <= _LONGEST_NAME else words[: _LONGEST_NAME - 1] + "…"
+    words = f"{value:.{digits}g}" if isinstance(value, float) else str(value)
+    if len(words) > _LONGEST_NAME:
+        return words[: _LONGEST_NAME - 1] + "…"
+    return words
+
+
+def texts(values: Iterable[object]) -> list[str]:
+    """Short labels, with enough digits to tell different numbers apart."""
+    values = list(values)
+    numbers = {value for value in values if isinstance(value, float) and math.isfinite(value)}
+    digits = _LEAST_DIGITS
+    while digits < _MOST_DIGITS and len({text(n, digits) for n in numbers}) < len(numbers):
+        digits += 1
+    return [text(value, digits) for value in values]
