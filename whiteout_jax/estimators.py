@@ -6,12 +6,14 @@ columns that were selected.
 """
 
 import dataclasses
-from typing import Any, ClassVar, Literal, Self
+from collections.abc import Hashable
+from typing import ClassVar, Literal, Self, TypeAlias
 
 import numpy as np
 import pandas as pd
+from numpy.typing import ArrayLike
 from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin
-from sklearn.utils import check_random_state, column_or_1d
+from sklearn.utils import Tags, check_random_state, column_or_1d
 from sklearn.utils.class_weight import compute_sample_weight
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_array, check_is_fitted, validate_data
@@ -27,7 +29,10 @@ from whiteout_jax.study.recipe import HIDDEN_LAM, STRENGTHS, Recipe, variance
 from whiteout_jax.study.tune import fit_whiteout, model_of, tune
 from whiteout_jax.tuning.runner import Options
 
-_NUMBERS: dict[str, Any] = {"dtype": float, "ensure_all_finite": "allow-nan"}
+Table: TypeAlias = ArrayLike | pd.DataFrame  # Rows x columns.
+ClassWeight: TypeAlias = Literal["balanced"] | dict[Hashable, float] | None
+
+_NUMBERS = {"dtype": float, "ensure_all_finite": "allow-nan"}
 
 
 @dataclasses.dataclass(repr=False, eq=False, kw_only=True)
@@ -38,10 +43,10 @@ class _Whiteout(BaseEstimator):
     mode: Mode = Recipe.mode
     rounds: int = Recipe.rounds
     keep: tuple[str, ...] = ()
-    random_state: Any = 0
+    random_state: int | np.random.RandomState | None = 0
     _task: ClassVar[Task]
 
-    def __sklearn_tags__(self) -> Any:
+    def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
         tags.input_tags.allow_nan = True
         return tags
@@ -50,22 +55,42 @@ class _Whiteout(BaseEstimator):
         """The model, and the table of its features."""
         raise NotImplementedError
 
-    def fit(self, X: Any, y: Any, sample_weight: Any = None, groups: Any = None) -> Self:
-        """Fits the model. Rows that share a label in `groups` stay together in its folds."""
+    def fit(
+        self,
+        X: Table,
+        y: ArrayLike,
+        sample_weight: ArrayLike | None = None,
+        groups: ArrayLike | None = None,
+    ) -> Self:
+        """Fits the model.
+
+        Args:
+            X: Rows x columns. Values may be missing, and a data frame may have text and dates.
+            y: A label or a quantity for each row.
+            sample_weight: How much each row counts.
+            groups: A label for each row. Rows that share one stay together in the inner folds.
+
+        Returns:
+            The estimator itself.
+        """
         features, notes = None, list[str]()
+        self._columns = None
         if isinstance(X, pd.DataFrame):
             validate_data(self, X, y, skip_check_array=True)
-            features, notes = table_features(X := X.rename(columns=str), groups, self.keep)
-            x, y = features.encode(X), check_array(y, ensure_2d=False, dtype=None, input_name="y")
+            frame = X.rename(columns=str)
+            features, notes = table_features(frame, groups, self.keep)
+            self._columns = list(frame.columns)
+            x = features.encode(frame)
+            y = check_array(y, ensure_2d=False, dtype=None, input_name="y")
             y = column_or_1d(y, warn=True)
         else:
             x, y = validate_data(self, X, y, y_numeric=self._task == "regression", **_NUMBERS)
         if self._task == "classification":
             check_classification_targets(y)
-            self.classes_ = np.unique(y)
-        parameters = self.get_params()
-        if isinstance(parameters.get("class_weight"), dict):
-            by_class = compute_sample_weight(parameters.pop("class_weight"), y)
+            self.classes_ = np.unique(np.asarray(y))
+        class_weight = getattr(self, "class_weight", None)
+        if isinstance(class_weight, dict):
+            by_class = compute_sample_weight(class_weight, y)
             sample_weight = by_class if sample_weight is None else by_class * sample_weight
         problem = Problem.from_arrays(
             x,
@@ -76,19 +101,23 @@ class _Whiteout(BaseEstimator):
             features=features,
             notes=notes,
         )
-        names = {field.name for field in dataclasses.fields(Recipe)}
-        given = {name: value for name, value in parameters.items() if name in names}
-        seed = self.random_state
-        seed = seed if isinstance(seed, int) else check_random_state(seed).randint(2**30)
-        self.model_, table = self._learn(problem, Recipe(**given, seed=seed))
+        self.model_, table = self._learn(problem, self._recipe())
         self.notes_ = problem.notes
-        self._columns = None if features is None else list(X.columns)
         columns = self._columns or list(problem.features.columns)
         self.feature_importances_ = table.importance.reindex(columns, fill_value=0).to_numpy()
         self.support_ = table.selected.reindex(columns, fill_value=False).to_numpy()
         return self
 
-    def _answers(self, X: Any) -> np.ndarray:
+    def _recipe(self) -> Recipe:
+        names = {field.name for field in dataclasses.fields(Recipe)}
+        given = {name: value for name, value in self.get_params().items() if name in names}
+        if isinstance(given.get("class_weight"), dict):
+            del given["class_weight"]  # `fit` has put it into the rows' weights.
+        if isinstance(self.random_state, int):
+            return Recipe(**given, seed=self.random_state)
+        return Recipe(**given, seed=check_random_state(self.random_state).randint(2**30))
+
+    def _answers(self, X: Table) -> np.ndarray:
         check_is_fitted(self)
         if self._columns is None:
             return self.model_.answers(validate_data(self, X, reset=False, **_NUMBERS))
@@ -114,7 +143,12 @@ class _Fixed(_Whiteout):
         lam = variance(self._strength, *problem.x.shape) if self.lam is None else self.lam
         noise = Whiteout(self.sigma2, lam, self.gamma, mode=self.mode)
         setting = Candidate(
-            noise, None, self.hidden_lam, self.encoding, self.pilot, self.rounds, self.linear
+            noise,
+            hidden_lam=self.hidden_lam,
+            encoding=self.encoding,
+            pilot=self.pilot,
+            rounds=self.rounds,
+            linear=self.linear,
         )
         trainer, selection = fit_whiteout(problem, recipe, [setting], Options(progress=False))
         features = support.feature_table(selection, trainer.data, problem.features)
@@ -135,10 +169,12 @@ class _Tuned(_Whiteout):
 class _Classifier(ClassifierMixin, _Whiteout):
     _task = "classification"
 
-    def predict_proba(self, X: Any) -> np.ndarray:
+    def predict_proba(self, X: Table) -> np.ndarray:
+        """From rows x columns to probabilities: rows x classes, in the order of `classes_`."""
         return self._answers(X)
 
-    def predict(self, X: Any) -> np.ndarray:
+    def predict(self, X: Table) -> np.ndarray:
+        """From rows x columns to the likeliest label of each row."""
         best = self._answers(X).argmax(1)
         return self.classes_[best]
 
@@ -146,7 +182,8 @@ class _Classifier(ClassifierMixin, _Whiteout):
 class _Regressor(RegressorMixin, _Whiteout):
     _task = "regression"
 
-    def predict(self, X: Any) -> np.ndarray:
+    def predict(self, X: Table) -> np.ndarray:
+        """From rows x columns to a quantity for each row."""
         return self._answers(X)
 
 
@@ -164,6 +201,8 @@ class WhiteoutClassifier(_Classifier, _Fixed):
         rounds: How many times the network is trained, each time with the last one's relevance.
         linear: Whether to leave out the hidden layer.
         keep: Columns to learn from although they look like identifiers.
+        class_weight: "balanced", or a weight for each label.
+        random_state: Decides the folds, the initial weights and the noise.
 
     The other parameters are those of `Recipe`.
 
@@ -174,13 +213,20 @@ class WhiteoutClassifier(_Classifier, _Fixed):
     """
 
     rounds: int = 1
-    class_weight: Literal["balanced"] | dict[Any, float] | None = None
+    class_weight: ClassWeight = None
     _strength = STRENGTHS[1]
 
 
 @dataclasses.dataclass(repr=False, eq=False, kw_only=True)
 class WhiteoutRegressor(_Regressor, _Fixed):
-    """Like `WhiteoutClassifier`, for a quantity. Ramps would be flat past the training range."""
+    """Like `WhiteoutClassifier`, for a quantity. Ramps would be flat past the training range.
+
+    Examples:
+        >>> x = np.random.default_rng(0).normal(size=(90, 6))
+        >>> model = WhiteoutRegressor(hidden=0, epochs=40).fit(x, 10 + 3 * x[:, 2])
+        >>> model.predict([[0, 0, 1, 0, 0, 0]]).round()
+        array([13.])
+    """
 
     encoding: str = "standard"
     rounds: int = 2
@@ -189,11 +235,32 @@ class WhiteoutRegressor(_Regressor, _Fixed):
 
 @dataclasses.dataclass(repr=False, eq=False, kw_only=True)
 class WhiteoutClassifierCV(_Classifier, _Tuned):
-    """Chooses its own settings by cross-validation. See `best_params_` and `result_`."""
+    """Runs `tune`: scores the recipe's settings by cross-validation, and averages the best.
 
-    class_weight: Literal["balanced"] | dict[Any, float] | None = None
+    Its parameters are those of `Recipe`, with `keep`, `class_weight` and `random_state` as in
+    `WhiteoutClassifier`.
+
+    Attributes:
+        best_params_: After `fit`, the best single setting, as `WhiteoutClassifier` takes it.
+        result_: After `fit`, the whole result of `tune`, for `write_report` and the plots.
+
+    Examples:
+        >>> x = np.random.default_rng(0).normal(size=(90, 6))
+        >>> model = WhiteoutClassifierCV(hidden=0, epochs=40, folds=2, variants=1, rounds=1)
+        >>> model.fit(x, np.where(x[:, 2] > 0, "up", "down")).predict([[0, 0, 1, 0, 0, 0]]).tolist()
+        ['up']
+    """
+
+    class_weight: ClassWeight = None
 
 
 @dataclasses.dataclass(repr=False, eq=False, kw_only=True)
 class WhiteoutRegressorCV(_Regressor, _Tuned):
-    """Like `WhiteoutClassifierCV`, for a quantity."""
+    """Like `WhiteoutClassifierCV`, for a quantity.
+
+    Examples:
+        >>> x = np.random.default_rng(0).normal(size=(90, 6))
+        >>> model = WhiteoutRegressorCV(hidden=0, epochs=40, variants=2, rounds=1)
+        >>> model.fit(x, 10 + 3 * x[:, 2]).support_.nonzero()
+        (array([2]),)
+    """

@@ -1,6 +1,7 @@
 """Tuning, comparing and saved models, from Python and from the command."""
 
 import dataclasses
+import functools
 import io
 import json
 import re
@@ -10,6 +11,7 @@ import signal
 import subprocess
 import sys
 import time
+import types
 from pathlib import Path
 
 import jax
@@ -276,6 +278,55 @@ def test_no_result_is_overwritten(tmp_path, monkeypatch, capsys):
     assert {result["best"]["mode"] for result in results} == {"additive", "multiplicative"}
 
 
+def test_a_released_result_still_guards_its_folder(tmp_path, monkeypatch, capsys):
+    """0.3.0 wrote it, into the folder that is named here, for this same command."""
+    monkeypatch.chdir(tmp_path)
+    out = shutil.copytree(RELEASED / "result-2", Path("whiteout-tune-t-5977dc"))
+    (out / "table.csv").rename("t.csv")
+    released = (out / "result.json").read_text()
+    old = json.loads(released)
+    tune = shlex.split(old["config"]["command"])[1:]
+    assert "other options (seed)" in command(capsys, *tune, "--seed", 1, "--out", out)[2]
+    assert (out / "result.json").read_text() == released
+
+    assert command(capsys, *tune)[0] == 0 and list(Path().glob("whiteout-*")) == [out]
+    new = json.loads((out / "result.json").read_text())
+    assert new["question"] == old["question"] and list(new) == list(old)
+    for part in ("settings", "features", "kept"):
+        assert [list(row) for row in new[part]] == [list(row) for row in old[part]]
+    errors = [sorted(row["error"] for row in one["settings"]) for one in (new, old)]
+    np.testing.assert_allclose(*errors, atol=0.02)
+    # Another processor rounds otherwise, and the released result is then kept beside the new one.
+    if new["settings"] != old["settings"]:
+        assert (out / "earlier/1/result.json").read_text() == released
+
+
+@pytest.mark.parametrize("url", ["gs://bucket/run", "s3://bucket/run"])
+def test_a_url_is_refused_before_any_work(url, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    for args in [
+        ("tune", "absent.csv", "--target", "y", "--out", url),
+        ("compare", "absent.csv", "--target", "y", "--out", url),
+        ("run", "absent.toml", "--out", url),
+        ("run", "absent.toml", "--data-dir", url),
+        ("predict", url, "absent.csv"),
+    ]:
+        code, _, errors = command(capsys, *args)
+        assert code == 1 and f"{url} is not a local folder" in errors
+    result = types.SimpleNamespace(summary=None)
+    for folder in (url, Path(url)):
+        for call in (
+            functools.partial(wj.tune, None, directory=folder),
+            functools.partial(wj.compare, None, directory=folder),
+            functools.partial(wj.run_experiment, {}, directory=folder),
+            functools.partial(wj.write_report, result, folder),
+            functools.partial(wj.load_model(RELEASED / "model-2").save, folder),
+        ):
+            with pytest.raises(ValueError, match="is not a local folder"):
+                call()
+    assert not list(tmp_path.iterdir())
+
+
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
 def test_a_signal_ends_a_command_that_is_stuck_outside_python(number):
     code = (
@@ -359,3 +410,4 @@ def test_imports_stay_light():
 
     assert not {"pandas", "matplotlib", "sklearn"} & loaded("wj.Whiteout, wj.convert, wj.fit")
     assert "jax" not in loaded("import whiteout_jax.cli; wj.load_model, wj.read_table")
+    assert not {"xarray", "pydantic", "sklearn"} & loaded("wj.tune, wj.write_report")

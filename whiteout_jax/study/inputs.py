@@ -10,7 +10,7 @@ import math
 
 import numpy as np
 
-from whiteout_jax.study.preprocessing import RAMPS, Encoding, blocks
+from whiteout_jax.study.preprocessing import Encoding, blocks
 from whiteout_jax.tuning.relevance import reweigh
 
 MOST_PIECES = 8192
@@ -20,11 +20,11 @@ _MOST_CELLS = 2**23  # Of a network's inputs.
 _WIDTH_MULTIPLE = 32  # So that one program serves many tables.
 
 
-def axes_for(rows: int, columns: int, *, linear: bool, batched: bool) -> int:
+def axes_for(rows: int, pieces: int, *, linear: bool, batched: bool) -> int:
     """How many axes a model reads. A linear one can afford all, and so sees a dense signal."""
     if linear:
-        return _padded(min(rows, columns, _LARGEST_GRAM))
-    return _padded(min(rows, RAMPS * columns, 256 if batched else 128, _MOST_CELLS // rows))
+        return _padded(min(rows, pieces, _LARGEST_GRAM))
+    return _padded(min(rows, pieces, 256 if batched else 128, _MOST_CELLS // rows))
 
 
 def _padded(count: int) -> int:

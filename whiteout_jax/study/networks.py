@@ -10,6 +10,7 @@ from flax import nnx
 from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
+from whiteout_jax.data.storage import Arrays
 from whiteout_jax.nn.mlp import MLP
 from whiteout_jax.noise import sampling
 from whiteout_jax.noise.base import Noise
@@ -19,8 +20,11 @@ from whiteout_jax.train import losses
 from whiteout_jax.train.batches import Batch
 from whiteout_jax.train.importance import squared_slopes
 from whiteout_jax.train.objectives import Supervised
+from whiteout_jax.train.programs import compiling_quickly
+from whiteout_jax.train.step import TrainState
 from whiteout_jax.tuning.relevance import spread_rows
-from whiteout_jax.tuning.training import Training
+from whiteout_jax.tuning.training import Stopping, Training
+from whiteout_jax.tuning.trial import Run
 
 _FULL_BATCH_ROWS, _BATCH_ROWS = 640, 256
 _MEASURED_SLOPES = 2048  # Rows times outputs.
@@ -88,10 +92,22 @@ def schedule(rows: int, epochs: int) -> tuple[int, int | None]:
     return math.ceil(2 * epochs * math.sqrt(_BATCH_ROWS / rows)), _BATCH_ROWS
 
 
+class _Training(Training):
+    """Initialising and scoring run a few times a fit, so compiling them takes the longer."""
+
+    def start(self, run: Run, weights: nnx.State | None) -> TrainState | Stopping:
+        with compiling_quickly():
+            return super().start(run, weights)
+
+    def measure(self, run: Run, state: TrainState | Stopping) -> Arrays:
+        with compiling_quickly():
+            return super().measure(run, state)
+
+
 def training(classifies: bool, batch_size: int | None, *, pure: bool) -> Training:
     """The work of one fit, for the runner."""
     loss = losses.cross_entropy if classifies else losses.squared_error
-    return Training(
+    return _Training(
         build,
         optimizer,
         Supervised(loss),

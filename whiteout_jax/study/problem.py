@@ -9,10 +9,7 @@ from numpy.typing import ArrayLike
 
 from whiteout_jax.data import folds, limits
 from whiteout_jax.data.cells import Table
-from whiteout_jax.data.columns import (
-    Typed,
-    type_columns,
-)
+from whiteout_jax.data.columns import Typed, type_columns
 from whiteout_jax.data.faults import Fault, TableError, collecting, remedy
 from whiteout_jax.data.features import Column, Features, repeated_names
 from whiteout_jax.data.groups import Inquiry, group_codes
@@ -50,7 +47,8 @@ class Problem:
     def split(self, rows: np.ndarray, count: int, seed: int) -> list[folds.Split]:
         """Folds within `rows`: as many as `count`, or as there are units."""
         units = self.units[rows]
-        if (available := len(np.unique(units))) < 2:
+        available = len(np.unique(units))
+        if available < 2:
             raise ValueError(
                 "Too few distinct rows or groups to cross-validate: a fold would have 1 sample."
             )
@@ -81,10 +79,15 @@ class Problem:
             features: How a table's columns became `x`. By default they are x0, x1, and so on.
             notes: What to tell the user about the data.
 
-        >>> Problem.from_arrays(np.eye(3), ["b", "a", "b"], task="classification").classes
-        ['a', 'b']
+        Returns:
+            The problem. Its rows are merged and reordered, so `x` is distinct rows x columns.
+
+        Examples:
+            >>> Problem.from_arrays(np.eye(3), ["b", "a", "b"], task="classification").classes
+            ['a', 'b']
         """
-        x, target, notes = np.asarray(x, float, order="C"), np.asarray(y), list(notes)
+        x, target = np.asarray(x, float, order="C"), np.asarray(y)
+        notes = list(notes)
         weight = np.ones(len(x)) if sample_weight is None else np.asarray(sample_weight, float)
         _require_usable(x, target, weight)
         if task == "classification":
@@ -96,12 +99,13 @@ class Problem:
         else:
             raise ValueError(f"task must be 'classification' or 'regression', not {task!r}.")
         copy = folds.copies([x], [target])
-        first, total = np.unique(copy, return_index=True)[1], np.bincount(copy, weight)
+        first = np.unique(copy, return_index=True)[1]  # Of each set of equal rows.
+        total = np.bincount(copy, weight)
         rows = folds.row_order(x)
         rows = rows[np.isin(rows, first[total > 0])]
         rows = rows[np.argsort(target[rows], kind="stable")]
-        if merged := len(x) - len(first):
-            notes.append(f"{merged} duplicate rows were merged with their copies.")
+        if len(first) < len(x):
+            notes.append(f"{len(x) - len(first)} duplicate rows were merged with their copies.")
         features = features or Features({f"x{i}": Column() for i in range(x.shape[1])})
         units = pd.factorize(folds.bind(copy, groups)[rows])[0]
         return cls(x[rows], target[rows], total[copy[rows]], units, classes, features, notes)
@@ -132,43 +136,54 @@ class Problem:
             categorical: Columns whose values are categories, exactly as they are written.
             task: By default, text and a few whole numbers are classes, and other numbers are not.
 
+        Returns:
+            The problem, whose `notes` say what was inferred or left out.
+
         Raises:
             ValueError: With all of the table's problems, and the arguments that settle them.
 
-        >>> frame = pd.DataFrame({"cost": ["$5", "$1,200"], "paid": ["x", ""], "y": ["a", "b"]})
-        >>> Problem.from_table(frame, "y").x.tolist()
-        [[5.0, 1.0], [1200.0, 0.0]]
+        Examples:
+            >>> columns = {"cost": ["$5", "$1,200"], "paid": ["x", ""], "y": ["a", "b"]}
+            >>> Problem.from_table(pd.DataFrame(columns), "y").x.tolist()
+            [[5.0, 1.0], [1200.0, 0.0]]
         """
         _require_frame(frame)
         if group_pattern is not None and groups is None:
             raise ValueError("A pattern for groups needs the column of groups to look in.")
         table, faults = Table(frame), list[Fault]()
-        (at,), by, ignored, kept, as_written = _find(
-            table, [target], [] if groups is None else [groups], ignore, keep, categorical
-        )
-        if [at] == by:
+        named_groups = [] if groups is None else [groups]
+        positions = _find(table, [target], named_groups, ignore, keep, categorical)
+        (target_at,), groups_at, ignored, kept, as_written = positions
+        if [target_at] == groups_at:
             raise ValueError("The target cannot also be the column of groups.")
-        target, notes = table.names[at], list(frame.attrs.get("notes", ()))
+        target, notes = table.names[target_at], list(frame.attrs.get("notes", ()))
+
+        # A step that fails leaves its result as None, and the others go on to find more faults.
         y, inferred, members = None, task, None
         with collecting(faults):
-            y, inferred = read_target(table, at, task, at in as_written)
+            y, inferred = read_target(table, target_at, task, target_at in as_written)
         faults = [fault.without("ignore") for fault in faults]
-        if y is not None and (absent := pd.isna(y)).any():
+        if y is not None and pd.isna(y).any():
+            absent = pd.isna(y)
             notes.append(
                 f"{absent.sum()} rows with no {target!r} were left out. If NA or the like is a "
                 "class, name the target in `categorical`."
             )
             table, y = Table(frame[~absent]), y[~absent]
-        with collecting(faults):
-            members = group_codes(table.cells(by[0]), group_pattern) if by else None
-        left_out = {at, *ignored, *(set(by) - set(kept))}
+        group_column = groups_at[0] if groups_at else None
+        if group_column is not None:
+            with collecting(faults):
+                members = group_codes(table.cells(group_column), group_pattern)
+        left_out = {target_at, *ignored, *(set(groups_at) - set(kept))}
         typed = _type_inputs(table, left_out, kept, as_written, target)
-        if y is not None and typed.columns and (members is not None or not by):
+        groups_are_read = members is not None or group_column is None
+        if y is not None and typed.columns and groups_are_read:
             outcome = Outcome.of(y, is_quantity=inferred == "regression")
-            inquiry = Inquiry(table, typed, outcome, by[0] if by else None, kept + ignored)
+            inquiry = Inquiry(table, typed, outcome, group_column, kept + ignored)
             members = inquiry.settle(members, y)
         if y is None or inferred is None or faults or typed.faults:
             raise TableError(*faults, *typed.faults)
+
         what = f"{len(pd.unique(y))} classes" if inferred == "classification" else "a quantity"
         size = f"{len(y)} rows and {len(typed.columns)} features"
         how = "" if task else " (inferred; change it with `task`)"
@@ -208,19 +223,23 @@ def _require_usable(x: np.ndarray, y: np.ndarray, weight: np.ndarray) -> None:
 
 def _find(table: Table, *lists: Sequence[str]) -> list[list[int]]:
     """The positions of the columns in each list of names."""
-    names = [[n] if isinstance(n, str) else list(map(str, n)) for n in lists]
-    if absent := [name for group in names for name in group if not table.has(name)]:
+    positions, absent = [], []
+    for given in lists:
+        names = [given] if isinstance(given, str) else [str(name) for name in given]
+        absent += [name for name in names if not table.has(name)]
+        positions.append([table.find(name) for name in names if table.has(name)])
+    if absent:
         raise TableError(*(table.no_column([name]).faults[0] for name in absent))
-    return [[table.find(name) for name in group] for group in names]
+    return positions
 
 
 def _type_inputs(
     table: Table, left_out: Set[int], keep: list[int], categorical: list[int], target: str = ""
 ) -> Typed:
     unused = {table.names[position] for position in left_out}
-    inputs = [position for position, name in enumerate(table.names) if name not in unused]
-    if twice := [name for name in table.repeated if name not in unused or name == target]:
-        inputs = [position for position in inputs if table.names[position] not in twice]
+    twice = [name for name in table.repeated if name not in unused or name == target]
+    skipped = unused | set(twice)
+    inputs = [position for position, name in enumerate(table.names) if name not in skipped]
     typed = type_columns(table, inputs, set(keep), set(categorical))
     if twice:
         ignoring = [] if target in twice else [remedy("to leave them out", ignore=twice)]

@@ -1,5 +1,6 @@
 """The recipe's trainer: adaptive rounds of its network, for every candidate of every job."""
 
+import contextlib
 import dataclasses
 import functools
 import math
@@ -20,6 +21,7 @@ from whiteout_jax.study.preprocessing import RAMPS
 from whiteout_jax.study.recipe import MOST_INNER_ROWS, Recipe
 from whiteout_jax.study.threads import on_all_cores
 from whiteout_jax.train.loop import progress_bar
+from whiteout_jax.train.programs import compiling_quickly
 from whiteout_jax.tuning.fits import Fit, Outcome
 from whiteout_jax.tuning.runner import Options, Runner
 
@@ -58,6 +60,7 @@ class Rounds:
     Attributes:
         rows: How many a refit has. That sets the epochs and the batch size of every fit.
         padding: The least lengths of each fit's rows.
+        is_brief: Whether all of its training takes less time than compiling it would.
     """
 
     data: Data
@@ -66,6 +69,7 @@ class Rounds:
     rows: int
     options: Options = dataclasses.field(default_factory=Options)
     padding: Padding = dataclasses.field(default_factory=Padding)
+    is_brief: bool = False
 
     @classmethod
     def for_partitions(
@@ -84,12 +88,14 @@ class Rounds:
         """
         rows = max(len(partition.train) for partition in partitions)
         is_full_batch = networks.schedule(rows, recipe.epochs)[1] is None
-        if rows <= _MOST_PADDED_ROWS or (is_full_batch and len(candidates) == 1):
+        is_brief = is_full_batch and len(candidates) == 1
+        padding = Padding()
+        if is_brief or rows <= _MOST_PADDED_ROWS:
             held_out = [len(partition.test) for partition in partitions]
             for partition in partitions:
                 held_out += [len(validation) for _, validation in partition.inner]
-            return cls(data, recipe, method, rows, options, Padding(rows, max(held_out)))
-        return cls(data, recipe, method, rows, options)
+            padding = Padding(rows, max(held_out))
+        return cls(data, recipe, method, rows, options, padding, is_brief)
 
     def __call__(
         self, jobs: Sequence[Job], *, curves: bool = False
@@ -139,9 +145,12 @@ class Rounds:
         return candidate.linear or not self.recipe.hidden
 
     def _axes(self, candidate: Candidate) -> int:
-        linear = self._is_linear(candidate) and candidate.encoding == "standard"
-        batched = self._batch_size is not None
-        return axes_for(self.rows, self.data.x.shape[1], linear=linear, batched=batched)
+        columns, is_standard = self.data.x.shape[1], candidate.encoding == "standard"
+        linear, batched = is_standard and self._is_linear(candidate), self._batch_size is not None
+        # On a small table both encodings get the ramps' width, so that they share a program. On
+        # a large one, training on the padding would take longer than a second compilation.
+        pieces = columns if linear or (is_standard and batched) else RAMPS * columns
+        return axes_for(self.rows, pieces, linear=linear, batched=batched)
 
     def _fits_at_once(self, job: Job) -> int:
         """As many as take little memory: each holds its inputs and its axes."""
@@ -154,7 +163,8 @@ class Rounds:
         """Trains one network for each chain, and takes its relevance into the next round."""
         prepared = on_all_cores(lambda chain: self._fit(chain, round_), chains)
         inputs, fits = zip(*prepared, strict=True)
-        outcomes = self._runner.run(fits, stops, keep="weights")
+        with compiling_quickly() if self.is_brief else contextlib.nullcontext():
+            outcomes = self._runner.run(fits, stops, keep="weights")
 
         def finish(index: int) -> None:
             self._finish(chains[index], round_, inputs[index], outcomes[index], stops)

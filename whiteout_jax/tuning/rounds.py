@@ -7,16 +7,18 @@ undo the scaling with its weights, so in effect that input's noise has a varianc
 
 import dataclasses
 import functools
-from collections.abc import Sequence
-from typing import Any
+import itertools
+from collections.abc import Iterable, Sequence
+from typing import Any, TypeAlias, TypedDict
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 from jax import Array
+from jax.typing import ArrayLike
 
-from whiteout_jax.aliases import PyTree
+from whiteout_jax.aliases import Data, PyTree
 from whiteout_jax.nn.hook import Setting
 from whiteout_jax.noise import sampling
 from whiteout_jax.train import losses
@@ -30,9 +32,10 @@ from whiteout_jax.tuning.relevance import reweigh, spread_rows
 from whiteout_jax.tuning.result import SweepResult
 from whiteout_jax.tuning.search import Criterion
 from whiteout_jax.tuning.sweep import sweep
-from whiteout_jax.tuning.training import Build
+from whiteout_jax.tuning.training import Build, Optimizer
 
 _MEASURED_ROWS = 1024
+SweepOption: TypeAlias = Any  # Any keyword argument of `sweep`, where each has its own type.
 
 
 def _is_float(leaf: Array | np.ndarray) -> bool:
@@ -58,23 +61,35 @@ def _with_float_inputs(x: PyTree, inputs: Array) -> PyTree:
 class Reweighted(nnx.Module):
     """A model behind scaled inputs, to which training adds one normal for each row and input."""
 
-    def __init__(self, model: nnx.Module, scale: Array, variance: Array, rngs: nnx.Rngs) -> None:
-        self.model: Any = model
+    def __init__(
+        self, model: nnx.Module, scale: ArrayLike, variance: ArrayLike, rngs: nnx.Rngs
+    ) -> None:
+        self.model = model
         self.scale = nnx.Variable(jnp.asarray(scale))  # It is stored with the weights.
         self.variance = Setting(jnp.asarray(variance))
         self.deterministic = False
         self.rngs = nnx.RngStream(rngs.params(), tag="noise")
         self.rows_are_independent = getattr(model, "rows_are_independent", False)
 
-    def __call__(self, x: PyTree) -> Any:
+    def __call__(self, x: Data) -> PyTree:
         x = jax.tree.map(jnp.asarray, x)
         inputs = _float_inputs(x) * self.scale[...]
         if not self.deterministic:
             inputs += jnp.sqrt(self.variance[...]) * sampling.normal(self.rngs(), inputs.shape)
-        return self.model(_with_float_inputs(x, inputs))
+        return self.model(_with_float_inputs(x, inputs))  # type: ignore[operator]
 
 
-def _build(build: Build, row: PyTree, setting: dict[str, Any], rngs: nnx.Rngs) -> Reweighted:
+class _RoundSetting(TypedDict):
+    """One round of one of the user's settings, with each input's scale and the noise's variance."""
+
+    setting: PyTree
+    strength: float
+    round: float
+    scale: np.ndarray
+    variance: float
+
+
+def _build(build: Build, row: Data, setting: _RoundSetting, rngs: nnx.Rngs) -> Reweighted:
     model = build(setting["setting"], rngs)
     model = as_module(model, rngs.params(), row, tracing=True, setting=setting["setting"])
     return Reweighted(model, setting["scale"], setting["variance"], rngs)
@@ -95,17 +110,18 @@ class _Rounds:
         weight = weight.reshape(len(weight), -1).sum(1)  # A mask has one for each token.
 
         def outputs(row: tuple[Array, PyTree]) -> Array:
-            own, rest = jax.tree.map(lambda a: a[None], row)
-            return nnx.clone(model)(_with_float_inputs(rest, own))
+            floats, whole_row = jax.tree.map(lambda leaf: leaf[None], row)
+            return nnx.clone(model)(_with_float_inputs(whole_row, floats))
 
         squares = squared_slopes(outputs, (inputs, x), weight, logits=self.logits)
         mean = weight @ inputs / weight.sum()
-        relevance = squares * (weight @ (inputs - mean) ** 2)
+        spread = weight @ (inputs - mean) ** 2
+        relevance = squares * spread
         return {"relevance": relevance / relevance.sum()}
 
     def run(self, fits: GridRun, positions: np.ndarray, criterion: Criterion, keep: bool) -> None:
-        def setting_at(position: int, replica: int) -> dict[str, Any]:
-            setting = fits.grid[position]
+        def setting_at(position: int, replica: int) -> _RoundSetting:
+            setting: _RoundSetting = fits.grid[position]
             relevance = fits.scores.arrays["relevance"][-1, position - 1, replica].astype(float)
             if not np.isfinite(relevance).all():  # The round before diverged, or learnt nothing.
                 return setting
@@ -120,14 +136,14 @@ class _Rounds:
 
 def adaptive_rounds(
     build: Build,
-    grid: Any,
-    x: Any,
-    y: Any = None,
+    grid: grids.Grid | Iterable[PyTree],
+    x: Data,
+    y: Data = None,
     *,
-    optimizer: Any,
+    optimizer: Optimizer,
     strengths: Sequence[float] = (0.05, 0.4),
     rounds: int = 4,
-    **options: Any,
+    **options: SweepOption,
 ) -> SweepResult:
     """A `sweep` that finds the inputs that matter, by training each setting several times.
 
@@ -166,35 +182,18 @@ def adaptive_rounds(
     require_count("rounds", rounds)
     if "search" in options or min(strengths, default=-1) < 0:
         raise ValueError("adaptive_rounds needs strengths of at least 0, and takes no `search`.")
-    stream = as_stream(x, y, np.inf)
-    sample_x, sample_y = peek(stream)[1][:2] if stream else as_arrays((x, y), "x", missing=True)
-    row = trees.take(trees.take(sample_x, 0) if options.get("stacked") else sample_x, slice(1))
-    row = jax.tree.map(np.zeros_like, row)
-    row = row.astype(np.float32) if options.get("standardize") else row
-    if not any(map(_is_float, jax.tree.leaves(row))):
+    row, sample_y = _sample(x, y, bool(options.get("stacked")))
+    if options.get("standardize"):
+        row = row.astype(np.float32)
+    inputs = sum(leaf.size for leaf in jax.tree.leaves(row) if _is_float(leaf))
+    if not inputs:
         raise ValueError("Adaptive rounds need inputs that are floats. Tokens have no slope.")
-    equal = np.ones(sum(leaf.size for leaf in jax.tree.leaves(row) if _is_float(leaf)))
-
-    def make(setting: PyTree, strength: float, round: int) -> dict[str, Any]:
-        labels = {"setting": setting, "strength": strength, "round": float(round)}
-        return {**labels, "scale": equal, "variance": strength}
-
-    axes: dict[str, list[Any]] = {
-        "strength": [float(s) for s in strengths],
-        "round": list(range(1, rounds + 1)),
-    }
-    inner = grids.as_grid(grid)
-    if clash := set(axes) & {*inner.dims, *inner.coords}:
-        raise ValueError(f"Adaptive rounds use the name {clash.pop()!r}. Give the grid another.")
-    settings = [make(s, v, r) for s in inner for v in axes["strength"] for r in axes["round"]]
-    positions = np.arange(len(settings)).reshape(len(inner), -1, rounds)
-    arms = {name: positions[own] for name, own in inner.arms.items()}
     classifies = options.get("objective") is None and (
         losses.choose_loss(options.get("loss"), sample_y) is losses.cross_entropy
     )
     return sweep(
         functools.partial(_build, build, row),
-        grids.Grid(settings, {**inner.dims, **axes}, inner.coords, arms),
+        _with_rounds(grids.as_grid(grid), strengths, rounds, inputs),
         x,
         y,
         optimizer=_for_inner_setting(optimizer),
@@ -203,7 +202,46 @@ def adaptive_rounds(
     )
 
 
-def _for_inner_setting(optimizer: Any) -> Any:
+def _sample(x: Data, y: Data, stacked: bool) -> tuple[Data, Data]:
+    """One row of zeros in the shape of the inputs, and some of the targets."""
+    stream = as_stream(x, y, np.inf)
+    if stream:
+        x, y = peek(stream)[1][:2]
+    else:
+        x, y = as_arrays((x, y), "x", missing=True)
+    if stacked:
+        x = trees.take(x, 0)
+    return jax.tree.map(np.zeros_like, trees.take(x, slice(1))), y
+
+
+def _with_rounds(
+    inner: grids.Grid, strengths: Sequence[float], rounds: int, inputs: int
+) -> grids.Grid:
+    """The user's grid with two more axes. Each round starts out with the first one's scales."""
+    axes: dict[str, list[grids.Label]] = {
+        "strength": [float(strength) for strength in strengths],
+        "round": list(range(1, rounds + 1)),
+    }
+    clashes = set(axes) & {*inner.dims, *inner.coords}
+    if clashes:
+        raise ValueError(f"Adaptive rounds use the name {clashes.pop()!r}. Give the grid another.")
+    equal, settings = np.ones(inputs), []
+    for setting, strength, round_ in itertools.product(inner, strengths, range(1, rounds + 1)):
+        settings.append(
+            _RoundSetting(
+                setting=setting,
+                strength=float(strength),
+                round=float(round_),
+                scale=equal,
+                variance=float(strength),
+            )
+        )
+    positions = np.arange(len(settings)).reshape(len(inner), -1, rounds)
+    arms = {name: positions[own] for name, own in inner.arms.items()}
+    return grids.Grid(settings, {**inner.dims, **axes}, inner.coords, arms)
+
+
+def _for_inner_setting(optimizer: Optimizer) -> Optimizer:
     if callable(optimizer):
         return lambda setting: optimizer(setting["setting"])
     return optimizer
