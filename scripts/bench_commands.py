@@ -1,10 +1,15 @@
 """Whole-process times of the commands, with an empty compilation cache.
 
-python scripts/bench_commands.py DATA_DIR [tune] [scaling] [compare]
+    python scripts/bench_commands.py DATA_DIR [tune] [scaling] [compare]
+
+"tune" runs the command and its peer in turn, and prints the ratio of their median times. It also
+times the command with a filled cache, and a process that only imports the libraries that it uses.
 """
 
+import compileall
 import json
 import os
+import statistics
 import subprocess
 import sys
 import tempfile
@@ -17,7 +22,12 @@ import pandas as pd
 import whiteout_jax as wj
 
 WHITEOUT = Path(sys.executable).with_name("whiteout")
-# The same network, epochs, folds and number of settings. It fits no linear model.
+REPEATS = 3
+IMPORTS = "import pandas, pyarrow, optax, flax.nnx, sklearn.model_selection, matplotlib.figure"
+# The same hidden units, epochs of Adam, folds and number of settings, on both cores. That is
+# 31 x 4 + 1 = 125 fits. `tune` does about 170: it also refits an ensemble, and scores its best
+# setting on fewer features. But a fifth of its settings are linear, and it reads 128 principal
+# axes in float32, where the peer reads 312 columns in float64. The peer writes no report.
 PEER = """
 import sys, numpy as np, pandas as pd
 from sklearn.model_selection import GridSearchCV, StratifiedGroupKFold
@@ -27,7 +37,7 @@ from sklearn.preprocessing import StandardScaler
 path, hidden, epochs, folds, settings = sys.argv[1], *map(int, sys.argv[2:])
 x = pd.read_csv(path)
 y, groups = x.pop("class"), x.pop("subject")
-network = MLPClassifier((hidden,), max_iter=epochs, n_iter_no_change=epochs, activation="tanh")
+network = MLPClassifier((hidden,), max_iter=epochs, n_iter_no_change=epochs)
 grid = {"mlpclassifier__alpha": np.geomspace(1e-4, 10, settings)}
 pipeline = make_pipeline(StandardScaler(), network)
 search = GridSearchCV(pipeline, grid, cv=StratifiedGroupKFold(folds), n_jobs=-1)
@@ -35,36 +45,50 @@ search.fit(x, y, groups=groups)
 """
 
 
-def run(label, *command):
-    with tempfile.TemporaryDirectory() as cache:
-        environment = {**os.environ, "JAX_COMPILATION_CACHE_DIR": cache, "PYTHONWARNINGS": "ignore"}
+def run(label, *command, cache=None):
+    """Prints and returns the seconds of a process. By default its compilation cache is empty."""
+    with tempfile.TemporaryDirectory() as empty:
+        settings = {"JAX_COMPILATION_CACHE_DIR": str(cache or empty), "PYTHONWARNINGS": "ignore"}
         began = time.perf_counter()
         process = subprocess.Popen(
             list(map(str, command)),
-            env=environment,
+            env=os.environ | settings,
             stdout=subprocess.DEVNULL,
             stderr=subprocess.DEVNULL,
         )
         _, status, usage = os.wait4(process.pid, 0)
+        seconds = time.perf_counter() - began
     assert status == 0, command
-    print(
-        f"{label:<28} {time.perf_counter() - began:6.1f} s {usage.ru_maxrss / 1024:6.0f} MiB",
-        flush=True,
-    )
+    cpu, memory = usage.ru_utime + usage.ru_stime, usage.ru_maxrss / 1024
+    print(f"{label:<28} {seconds:6.1f} s {cpu:6.1f} s of CPU {memory:6.0f} MiB", flush=True)
+    return seconds
+
+
+def tune_against_its_peer(lsvt, columns, out):
+    tune, recipe = (WHITEOUT, "tune", lsvt, *columns, "--out"), wj.Recipe()
+    ours, theirs = [], []
+    for repeat in range(REPEATS):
+        folder = out / f"tune-{repeat}"
+        ours.append(run("tune", *tune, folder, cache=out / f"cache-{repeat}"))
+        settings = len(json.loads((folder / "result.json").read_text())["settings"])
+        peer = (sys.executable, "-c", PEER, lsvt, recipe.hidden, recipe.epochs, recipe.folds)
+        theirs.append(run(f"GridSearchCV, {settings} settings", *peer, settings))
+    ours, theirs = statistics.median(ours), statistics.median(theirs)
+    print(f"Medians: {ours:.1f} s against {theirs:.1f} s, or {ours / theirs:.2f}x")
+    run("tune, with a filled cache", *tune, out / "again", cache=out / "cache-0")
+    run("the libraries' imports alone", sys.executable, "-c", IMPORTS)
+    run("predict", WHITEOUT, "predict", folder, lsvt)
+    run("tune, sample data", WHITEOUT, "tune", "--out", out / "sample")
 
 
 def main(data_dir, *parts):
     parts, lsvt = parts or ("tune", "scaling", "compare"), Path(data_dir) / "lsvt" / "lsvt.csv"
-    columns, recipe = ("--target", "class", "--groups", "subject"), wj.Recipe()
+    columns = ("--target", "class", "--groups", "subject")
+    compileall.compile_dir(Path(wj.__file__).parent, quiet=1)  # As installing a wheel does.
     with tempfile.TemporaryDirectory() as scratch:
         out = Path(scratch)
         if "tune" in parts:
-            run("tune", WHITEOUT, "tune", lsvt, *columns, "--out", out / "tune")
-            settings = len(json.loads((out / "tune" / "result.json").read_text())["settings"])
-            sizes = (recipe.hidden, recipe.epochs, recipe.folds, settings)
-            run(f"GridSearchCV, {settings} settings", sys.executable, "-c", PEER, lsvt, *sizes)
-            run("predict", WHITEOUT, "predict", out / "tune", lsvt)
-            run("tune, sample data", WHITEOUT, "tune", "--out", out / "sample")
+            tune_against_its_peer(lsvt, columns, out)
         if "scaling" in parts:
             frame, rng = pd.read_csv(lsvt), np.random.default_rng(0)
             labels = frame[["class", "subject"]]

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.layout_engine import TightLayoutEngine
 
 BLUE, GREY = "#1f5fa8", "#8a8f98"
 _LONGEST_NAME = 42
@@ -14,7 +15,8 @@ _LEAST_DIGITS, _MOST_DIGITS = 3, 17
 def canvas(ax: Axes | None, height: float = 3.2) -> tuple[Figure, Axes]:
     """The caller's axes and their figure, or new ones that touch no global state."""
     if ax is None:
-        ax = Figure((7.5, height), layout="tight").subplots()
+        # Without a `rect`, the layout measures every label once and not twice.
+        ax = Figure((7.5, height), layout=TightLayoutEngine(rect=None)).subplots()  # type: ignore[arg-type]
         ax.spines[["top", "right"]].set_visible(False)
     return ax.figure.figure, ax  # type: ignore[return-value]  # The root, if it is a subfigure.
 
