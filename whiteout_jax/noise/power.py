@@ -38,8 +38,7 @@ def falloff(w: Array, guard: Array, half_gamma: Array) -> Array:
         return jnp.exp(-(1 + half_gamma) * jnp.log(w * w + guard))
 
     def on_cpu(w: Array, guard: Array, half_gamma: Array) -> Array:
-        flat = lax.cond(half_gamma == 0.5, _by_root, _by_polynomials, w.ravel(), guard, half_gamma)
-        return flat.reshape(w.shape)
+        return lax.cond(half_gamma == 0.5, _by_root, _by_polynomials, w, guard, half_gamma)
 
     if w.dtype != jnp.float32 or half_gamma.ndim or guard.ndim:
         return plainly(w, guard, half_gamma)
