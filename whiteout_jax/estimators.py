@@ -37,6 +37,18 @@ _NUMBERS = {"dtype": float, "ensure_all_finite": "allow-nan"}
 
 @dataclasses.dataclass(repr=False, eq=False, kw_only=True)
 class _Whiteout(BaseEstimator):
+    """What all four estimators share.
+
+    Attributes:
+        hidden: Units in the one hidden layer, or 0 for none.
+        epochs: Of Adam with a cosine decay, as in `Recipe`.
+        learning_rate: Adam's first rate.
+        mode: Whiteout's mode on the inputs.
+        rounds: How many times the network is trained, each time with the last one's relevance.
+        keep: Columns to learn from although they look like identifiers.
+        random_state: Decides the folds, the initial weights and the noise.
+    """
+
     hidden: int = Recipe.hidden
     epochs: int = Recipe.epochs
     learning_rate: float = Recipe.learning_rate
@@ -128,6 +140,18 @@ class _Whiteout(BaseEstimator):
 
 @dataclasses.dataclass(repr=False, eq=False, kw_only=True)
 class _Fixed(_Whiteout):
+    """Trains one setting. Its folds serve only to calibrate it and to select features.
+
+    Attributes:
+        sigma2: The size of whiteout's sparsity term.
+        lam: The variance of the noise on an input.
+        gamma: The sparsity term's exponent.
+        hidden_lam: The noise on the hidden units.
+        encoding: "ramps" or "standard".
+        pilot: Whether the first relevance comes from nearest neighbours.
+        linear: Whether to leave out the hidden layer.
+    """
+
     sigma2: float = 0.0
     lam: float | None = None
     gamma: float = 1.0
@@ -157,6 +181,13 @@ class _Fixed(_Whiteout):
 
 @dataclasses.dataclass(repr=False, eq=False, kw_only=True)
 class _Tuned(_Whiteout):
+    """Runs the whole recipe.
+
+    Attributes:
+        folds: The cross-validation folds on which the settings are scored.
+        variants: The kinds of network to try, as in `Recipe`.
+    """
+
     folds: int = Recipe.folds
     variants: int = Recipe.variants
 
@@ -194,17 +225,20 @@ class WhiteoutClassifier(_Classifier, _Fixed):
     Attributes:
         lam: The variance of the noise on a standardised input of average relevance. By default it
             follows from the size of the table.
-        sigma2: With `gamma` and `mode`, whiteout's sparsity term on the first layer.
+        sigma2: The size of whiteout's sparsity term, σ²|w|^-γ, on the first layer.
+        gamma: That term's exponent.
+        mode: Whiteout's mode on the inputs.
         hidden_lam: The multiplicative noise on the hidden units.
         encoding: "ramps" or "standard".
         pilot: Whether nearest neighbours give the first guess at each column's relevance.
         rounds: How many times the network is trained, each time with the last one's relevance.
         linear: Whether to leave out the hidden layer.
+        hidden: Units in the hidden layer.
+        epochs: Of Adam with a cosine decay, as in `Recipe`.
+        learning_rate: Adam's first rate.
         keep: Columns to learn from although they look like identifiers.
         class_weight: "balanced", or a weight for each label.
         random_state: Decides the folds, the initial weights and the noise.
-
-    The other parameters are those of `Recipe`.
 
     Examples:
         >>> x = np.random.default_rng(0).normal(size=(90, 6))
@@ -237,10 +271,13 @@ class WhiteoutRegressor(_Regressor, _Fixed):
 class WhiteoutClassifierCV(_Classifier, _Tuned):
     """Runs `tune`: scores the recipe's settings by cross-validation, and averages the best.
 
-    Its parameters are those of `Recipe`, with `keep`, `class_weight` and `random_state` as in
-    `WhiteoutClassifier`.
+    Its other parameters are `hidden`, `epochs`, `learning_rate`, `mode`, `rounds`, `keep` and
+    `random_state`, as in `WhiteoutClassifier`.
 
     Attributes:
+        folds: The cross-validation folds on which the settings are scored.
+        variants: The kinds of network to try, as in `Recipe`.
+        class_weight: "balanced", or a weight for each label.
         best_params_: After `fit`, the best single setting, as `WhiteoutClassifier` takes it.
         result_: After `fit`, the whole result of `tune`, for `write_report` and the plots.
 

@@ -117,11 +117,6 @@ class TableModel:
         1        yes            0.12             0.88
         >>> model.importance(problem.x).to_dict()
         {'dose': 1.0}
-        >>> import tempfile
-        >>> with tempfile.TemporaryDirectory() as folder:
-        ...     model.save(folder)
-        ...     load_model(folder).answers(np.array([[1.5]]))
-        array([[0.5, 0.5]])
     """
 
     features: Features
@@ -221,7 +216,17 @@ def load_model(directory: str | Path) -> TableModel:
         directory: The folder that holds `model.safetensors`.
 
     Returns:
-        The model, which predicts without JAX. See `TableModel` for an example.
+        The model, which predicts without JAX.
+
+    Examples:
+        >>> import tempfile, whiteout_jax as wj
+        >>> x = np.random.default_rng(0).normal(size=(90, 6))
+        >>> problem = wj.Problem.from_arrays(x, x[:, 2] > 0, task="classification")
+        >>> quick = wj.Recipe(hidden=0, epochs=40, folds=2, variants=1, rounds=1)
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     wj.tune(problem, quick).model.save(folder)
+        ...     wj.load_model(folder).answers(x[:2]).argmax(1).tolist(), x[:2, 2] > 0
+        ([1, 0], array([ True, False]))
     """
     storage.require_local(directory)
     path = Path(directory) / FILE

@@ -33,6 +33,12 @@ class Problem:
         features: How the table's columns became `x`.
         notes: What was inferred or left out, in words.
         target: The name of the column to predict, if the data came from a table.
+
+    Examples:
+        >>> frame = pd.DataFrame({"dose": [0.5, 2.5, 1.5], "effect": ["no", "yes", "no"]})
+        >>> problem = Problem.from_table(frame, "effect")
+        >>> problem.x.shape, problem.classes, problem.y.tolist()
+        ((3, 1), ['no', 'yes'], [0, 0, 1])
     """
 
     x: np.ndarray
@@ -45,7 +51,16 @@ class Problem:
     target: str = ""
 
     def split(self, rows: np.ndarray, count: int, seed: int) -> list[folds.Split]:
-        """Folds within `rows`: as many as `count`, or as there are units."""
+        """Cross-validation folds that keep each unit whole, stratified for classes.
+
+        Args:
+            rows: The numbers of the rows to split.
+            count: How many folds to make. If there are fewer units, each has its own.
+            seed: Decides the shuffle.
+
+        Returns:
+            For each fold, the numbers of its training rows and of its held-out rows.
+        """
         units = self.units[rows]
         available = len(np.unique(units))
         if available < 2:
