@@ -1,5 +1,6 @@
 """The recipe's network and optimizer, as functions of a setting."""
 
+import contextlib
 import functools
 import math
 from typing import TypedDict
@@ -10,7 +11,6 @@ from flax import nnx
 from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
-from whiteout_jax.data.storage import Arrays
 from whiteout_jax.nn.mlp import MLP
 from whiteout_jax.noise import sampling
 from whiteout_jax.noise.base import Noise
@@ -21,9 +21,8 @@ from whiteout_jax.train.batches import Batch
 from whiteout_jax.train.importance import squared_slopes
 from whiteout_jax.train.objectives import Supervised
 from whiteout_jax.train.programs import compiling_quickly
-from whiteout_jax.train.step import TrainState
 from whiteout_jax.tuning.relevance import spread_rows
-from whiteout_jax.tuning.training import Stopping, Training
+from whiteout_jax.tuning.training import State, Training
 from whiteout_jax.tuning.trial import Run
 
 _FULL_BATCH_ROWS, _BATCH_ROWS = 640, 256
@@ -93,13 +92,21 @@ def schedule(rows: int, epochs: int) -> tuple[int, int | None]:
 
 
 class _Training(Training):
-    """Initialising and scoring run a few times a fit, so compiling them takes the longer."""
+    """Compiles quickly the programs that would take longer to compile than to run.
 
-    def start(self, run: Run, weights: nnx.State | None) -> TrainState | Stopping:
+    Those are initialising, scoring, and training a linear model on a table that is one batch.
+    """
+
+    def start(self, run: Run, weights: nnx.State | None) -> State:
         with compiling_quickly():
             return super().start(run, weights)
 
-    def measure(self, run: Run, state: TrainState | Stopping) -> Arrays:
+    def advance(self, run: Run, state: State, first: int, last: int) -> State:
+        is_brief = self.batch_size is None and len(state.params["layers"]) == 1
+        with compiling_quickly() if is_brief else contextlib.nullcontext():
+            return super().advance(run, state, first, last)
+
+    def measure(self, run: Run, state: State) -> dict[str, Array]:
         with compiling_quickly():
             return super().measure(run, state)
 
