@@ -6,7 +6,7 @@ from typing import Any
 from whiteout_jax.noise import baselines
 from whiteout_jax.noise.base import Noise
 from whiteout_jax.noise.whiteout import Whiteout
-from whiteout_jax.study.experiment.config import Method
+from whiteout_jax.study.experiment.schema import Method
 from whiteout_jax.study.nested import Candidate
 from whiteout_jax.tuning.grids import label
 

@@ -15,9 +15,10 @@ import psutil
 
 from whiteout_jax.data import storage
 from whiteout_jax.study.experiment import fitting, partitions, sources
-from whiteout_jax.study.experiment.config import Experiment, Setting, load_config
+from whiteout_jax.study.experiment.config import load_config
 from whiteout_jax.study.experiment.methods import from_config, from_noises
 from whiteout_jax.study.experiment.result import ExperimentResult, Outcome
+from whiteout_jax.study.experiment.schema import Experiment, Setting
 from whiteout_jax.tuning.runner import Options
 
 Cell = tuple[str, str]  # A setting and a method.
