@@ -119,8 +119,9 @@ def _pool_3x3(maps: Array, combine: Callable[[Array, Array], Array]) -> Array:
 def _reduce_triples(pairs: Array, combine: Callable[[Array, Array], Array], axis: int) -> Array:
     """Combines the two entries of each pair, which lie along `axis`, and the next pair's first."""
     first, second = jnp.unstack(pairs, axis=axis)
+    both = combine(first, second)
     # Drops an entry at the front and adds a zero at the back.
     padding = [(0, 0, 0)] * first.ndim
     padding[axis] = (-1, 1, 0)
     following = lax.pad(first, jnp.zeros((), first.dtype), padding)
-    return combine(combine(first, second), following)
+    return combine(both, following)
