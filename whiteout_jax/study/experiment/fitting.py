@@ -13,7 +13,6 @@ import optax
 from flax import nnx
 from jax import Array
 from jax.typing import DTypeLike
-from sklearn.base import BaseEstimator
 
 from whiteout_jax.nn.convnets import CifarNet, MnistNet
 from whiteout_jax.nn.mlp import MLP, fan_in_normal
@@ -21,13 +20,14 @@ from whiteout_jax.noise import sampling
 from whiteout_jax.noise.base import Noise
 from whiteout_jax.study import nested, networks
 from whiteout_jax.study.ensemble import HeldOut
-from whiteout_jax.study.experiment.methods import Ladder, describe
+from whiteout_jax.study.experiment.methods import SearchSpace, describe
 from whiteout_jax.study.experiment.partitions import Design
 from whiteout_jax.study.experiment.result import Outcome
 from whiteout_jax.study.experiment.schema import Network, Protocol, Training
 from whiteout_jax.study.methods import with_weight_decay
 from whiteout_jax.study.model import Member
 from whiteout_jax.study.nested import Best, Candidate, Data, Fitted, Job, Selection
+from whiteout_jax.study.own_methods import SklearnEstimator
 from whiteout_jax.study.preprocessing import Encoding
 from whiteout_jax.study.rivals import Estimator, Linear
 from whiteout_jax.train import losses
@@ -53,25 +53,25 @@ class _FitSetting(TypedDict):
 
 
 def fit_networks(
-    protocol: Protocol, design: Design, ladders: Sequence[Ladder], options: Options
+    protocol: Protocol, design: Design, spaces: Sequence[SearchSpace], options: Options
 ) -> list[Outcome]:
     """The outcome of each method that regularises the protocol's network."""
     trainer = _NetworkTrainer(protocol, design, options)
-    rules = [Best(ladder, protocol.search.select) for ladder in ladders]
+    rules = [Best(space, protocol.search.select) for space in spaces]
     by_method = nested.select(trainer, rules, design.partitions)
     return [_outcome(selections, _input_weights(selections)) for selections in by_method]
 
 
-def fit_linear(protocol: Protocol, design: Design, ladders: Sequence[Ladder]) -> list[Outcome]:
+def fit_linear(protocol: Protocol, design: Design, spaces: Sequence[SearchSpace]) -> list[Outcome]:
     """The outcome of each logistic regression. It is chosen by the loss that the networks use."""
     loss = HeldOut.error if protocol.training.loss == "brier" else HeldOut.cross_entropy
     trainer = Linear(_flat_data(design), _encoding_kind(protocol), loss)
-    rules = [Best(ladder, protocol.search.select) for ladder in ladders]
+    rules = [Best(space, protocol.search.select) for space in spaces]
     by_method = nested.select(trainer, rules, design.partitions)
     return [_outcome(selections, strength_name="penalty") for selections in by_method]
 
 
-def fit_estimator(protocol: Protocol, design: Design, estimator: BaseEstimator) -> Outcome:
+def fit_estimator(protocol: Protocol, design: Design, estimator: SklearnEstimator) -> Outcome:
     """The outcome of a scikit-learn classifier, which does any tuning itself."""
     trainer = Estimator(_flat_data(design), estimator, _encoding_kind(protocol))
     only_candidate = Best([[Candidate()]])

@@ -51,7 +51,7 @@ class ExperimentResult:
         >>> import whiteout_jax as wj
         >>> config = {
         ...     "data": {"source": "teacher", "sizes": [4, 2]},
-        ...     "training": {"epochs": 1, "learning_rate": 0.1},
+        ...     "training": {"epochs": 100, "learning_rate": 0.01},
         ...     "splits": {"train_rows": 40, "test_rows": 100},
         ...     "methods": {"linear": {"kind": "linear", "penalty": 1}},
         ...     "repetitions": 3,
