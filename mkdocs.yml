@@ -26,20 +26,24 @@ plugins:
               warn_missing_types: false
 nav:
   - index.md
+  - Tutorials:
+      - Add whiteout to a Flax model: tutorial-flax.md
+      - From a wide table to predictions: tutorial-table.md
+      - Thousands of fits, and the paper: tutorial-sweeps.md
   - Guides:
       - flax.md
       - training.md
+      - choosing.md
       - tables.md
       - files.md
       - sweeps.md
+      - clusters.md
       - experiments.md
-      - choosing.md
-  - The method:
+  - Reference:
+      - glossary.md
+      - api.md
       - noise.md
       - theory.md
-  - Measurements:
       - results.md
       - benchmarks.md
-  - Reference:
-      - api.md
       - architecture.md

@@ -1,88 +1,112 @@
-"""The manual's examples and the example scripts run."""
+"""The manual's code runs and prints what it shows, and every public name is documented."""
 
-import json
+import doctest
+import inspect
 import re
-import runpy
+import shlex
+import tomllib
 from pathlib import Path
 
+import pandas as pd
 import pytest
 
 import whiteout_jax as wj
+from whiteout_jax import cli, estimators
+from whiteout_jax.study.experiment.config import load_config
 
 ROOT = Path(__file__).parents[1]
-PAGES = [
-    page
-    for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))
-    if "```python" in page.read_text()
-]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+NUMBER = r"-?\d+\.?\d*(?:e[-+]?\d+)?"
+# A block of Python, and the block of text that directly follows it, if one does.
+EXAMPLE = re.compile(r"```python\n(.*?)```(?:\n\n```text\n(.*?)```)?", re.DOTALL)
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_a_pages_examples_run_and_print_no_nan(page, tmp_path, monkeypatch, capsys):
+def blocks(page, language):
+    return re.findall(rf"```{language}\n(.*?)```", page.read_text(), re.DOTALL)
+
+
+def commands(page):
+    """The arguments of each `whiteout` command on a page, up to any redirection."""
+    lines = "".join(blocks(page, "sh")).replace("\\\n", " ").splitlines()
+    own = [line.split(" > ")[0] for line in lines if line.startswith("whiteout ")]
+    return [shlex.split(line, comments=True)[1:] for line in own]
+
+
+def words(output):
+    """Sorted, since rows that are ranked by a score may change places between machines."""
+    return sorted(re.findall(r"[A-Za-z_]+", re.sub(NUMBER, " ", output)))
+
+
+def numbers(output):
+    return sorted(float(number) for number in re.findall(NUMBER, output))
+
+
+@pytest.mark.parametrize("page", [p for p in PAGES if blocks(p, "python")], ids=lambda p: p.name)
+def test_a_pages_examples_print_what_it_shows(page, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
-    blocks = re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)
-    exec(compile("\n".join(blocks), page.name, "exec"), {"__name__": "__main__"})
-    assert not re.search(r"\bnan\b", capsys.readouterr().out, re.IGNORECASE)
+    namespace = {"__name__": "__main__"}
+    for code, shown in EXAMPLE.findall(page.read_text()):
+        exec(compile(code, page.name, "exec"), namespace)
+        printed = capsys.readouterr().out
+        if not shown:
+            assert "nan" not in words(printed.lower())
+            continue
+        assert words(printed) == words(shown), printed
+        if page.name.startswith("tutorial"):  # Their text draws conclusions from the figures.
+            assert numbers(printed) == pytest.approx(numbers(shown), rel=0.05, abs=0.04), printed
 
 
-def test_the_example_scripts(data_dir, tmp_path, capsys):
-    runpy.run_path(str(ROOT / "examples/mnist_500.py"))["main"](data_dir, 1, 2, 200)
-    errors = re.findall(r"([\d.]+)% test error", capsys.readouterr().out)
-    assert len(errors) == 2 and max(map(float, errors)) < 50
-    runpy.run_path(str(ROOT / "examples/filters.py"))["main"](data_dir, tmp_path / "f.png", 200, 1)
-    assert (tmp_path / "f.png").stat().st_size > 10_000
+def test_the_table_tutorials_commands_diagnose_the_new_rows(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    page, namespace = ROOT / "docs/tutorial-table.md", {}
+    exec(blocks(page, "python")[0], namespace)
+    small = ["--hidden=8", "--epochs=20", "--folds=2", "--variants=1", "--rounds=1", "--quiet"]
+    tune, _compare, predict = commands(page)  # `compare` compiles for half a minute.
+    assert cli.main([*tune, *small]) == 0
+    capsys.readouterr()
+    assert cli.main(predict) == 0
+    Path("predicted.csv").write_text(capsys.readouterr().out)
+    predicted = pd.read_csv("predicted.csv").set_index("id").prediction
+    truth = namespace["table"].set_index("id").diagnosis[predicted.index]
+    assert len(predicted) == 5 and (predicted == truth).sum() >= 4
+
+
+def test_every_command_and_config_in_the_manual_is_valid():
+    parser, checked = cli._parser(), 0
+    for page in PAGES:
+        for arguments in commands(page):
+            args = parser.parse_args(arguments)
+            if args.command == "run" and args.config.parent.name == "configs":
+                load_config(ROOT / args.config, args.scale, tomllib.loads("\n".join(args.set)))
+                checked += 1
+        for config in blocks(page, "toml"):
+            load_config(tomllib.loads(config), "standard", {})
+    assert checked
+
+
+def public_names():
+    names = {name: getattr(wj, name) for name in wj.__all__ if name != "theory"}
+    names |= {name: getattr(wj.theory, name) for name in wj.theory.__all__}
+    names |= {name: value for name, value in vars(estimators).items() if name[:8] == "Whiteout"}
+    return names
 
 
 def test_the_reference_lists_every_public_name():
     listed = re.findall(r"^::: .*\.(\w+)$", (ROOT / "docs/api.md").read_text(), re.MULTILINE)
-    assert {*wj.__all__, *wj.theory.__all__} - set(listed) == {"theory"}
+    assert set(public_names()) - set(listed) == set()
 
 
-def example(name):
-    return runpy.run_path(str(ROOT / f"examples/{name}.py"))["main"]
-
-
-def figures(pattern, capsys):
-    return [float(number) for number in re.findall(pattern, capsys.readouterr().out)]
-
-
-def test_the_penalty_shapes_match_the_literal_algorithm(tmp_path, capsys):
-    example("penalty_shapes")(tmp_path / "f.png", 20_000)
-    assert figures(r"formula: ([\d.]+)", capsys)[0] < 0.1
-
-
-def test_scaled_units_match_the_sampled_jitter(tmp_path, capsys):
-    example("jitter")(tmp_path / "f.png", 100, 10)
-    gap, floor = figures(r"(?:by|gives) ([\d.]+)", capsys)
-    assert gap == pytest.approx(floor, rel=0.1)
-
-
-def test_more_noise_leaves_less_sensitivity(tmp_path, capsys):
-    example("sensitivity")(tmp_path / "f.png", (0.001, 3.0), 300)
-    weak, strong = figures(r"sensitivity (\S+),", capsys)
-    assert strong < weak / 2
-
-
-def test_the_five_losses_meet_as_the_root_of_the_sample(tmp_path, capsys):
-    example("five_losses")(tmp_path / "f.png", (1, 16), 40)
-    assert figures(r"slope (\S+),", capsys)[:4] == pytest.approx([-0.5] * 4, abs=0.2)
-
-
-def test_the_outlier_study_gives_an_interval(tmp_path, capsys):
-    example("outliers")(tmp_path / "f.png", (20,), 2, 50)
-    assert abs(figures(r"gains (\S+)", capsys)[0]) < 20
-
-
-def test_noise_shakes_the_training_loss(data_dir, tmp_path, capsys):
-    example("loss_traces")(data_dir, tmp_path / "f.png", 20, 1, {"one": wj.Whiteout(0.16, 0.16)})
-    assert figures(r"fluctuation (\S+)", capsys)[0] > 0.001
-
-
-def test_a_laplace_noise_joins_table_two(tmp_path):
-    tiny = {"repetitions": 2, "training": {"epochs": 2}, "splits": {"test_rows": 25}}
-    example("laplace")(
-        "quick", tmp_path, tiny | {"only_settings": "50-10-5", "only_methods": "linear"}
-    )
-    gains = json.loads((tmp_path / "result.json").read_text())["gains"]
-    assert [(gain["method"], gain["rival"]) for gain in gains] == [("Laplace", "linear")]
-    assert len((ROOT / "examples/laplace.py").read_text().splitlines()) <= 25
+def test_every_public_name_documents_its_arguments_and_has_an_example():
+    """pytest runs the examples themselves as doctests."""
+    faults = []
+    for name, value in public_names().items():
+        # A class inherits the descriptions of the arguments that it inherits.
+        owners = value.__mro__ if inspect.isclass(value) else [value]
+        text = "\n".join(inspect.getdoc(owner) or "" for owner in owners)
+        described = re.findall(r"^ +\*{0,2}(\w+):", text, re.MULTILINE)
+        for argument in inspect.signature(value).parameters:
+            if argument not in described:
+                faults.append(f"{name} does not describe {argument}")
+        if not doctest.DocTestParser().get_examples(value.__doc__ or ""):
+            faults.append(f"{name} has no example")
+    assert not faults, "\n".join(faults)

@@ -12,8 +12,10 @@ from sklearn.model_selection import GridSearchCV
 
 import whiteout_jax as wj
 from whiteout_jax import cli
-from whiteout_jax.study.experiment import partitions, sources
+from whiteout_jax.study.experiment import fitting, partitions, schema, sources
 from whiteout_jax.study.experiment.config import load_config, merged
+from whiteout_jax.study.experiment.methods import from_config
+from whiteout_jax.study.nested import Candidate
 from whiteout_jax.tuning.training import Training
 
 CONFIGS = Path(__file__).parents[2] / "configs"
@@ -107,6 +109,41 @@ def test_each_config_runs_at_a_tiny_size(name, request, tmp_path, capsys):
     )
 
 
+@pytest.mark.parametrize(("rows", "steps"), [(300, 30), (225, 24)])
+def test_a_cosine_schedule_ends_with_the_last_step_on_any_rows(rows, steps):
+    training = schema.Training(
+        epochs=3, batch_size=32, learning_rate=0.5, optimizer="sgd", momentum=0, schedule="cosine"
+    )
+    optimizer = fitting._optimizer(training, fitting._fit_setting(training, Candidate(), rows))
+    state, rates = optimizer.init(np.zeros(1)), []
+    for _ in range(steps + 1):
+        update, state = optimizer.update(np.ones(1), state)
+        rates.append(-update[0])
+    expected = 0.25 * (1 + np.cos(np.pi * np.arange(steps + 1) / steps))
+    np.testing.assert_allclose(rates, expected, atol=1e-6)
+
+
+@pytest.mark.parametrize("name", ["mnist", "cifar10"])
+def test_the_converged_runs_are_tuned_alike_and_on_no_test_image(name, data_dir):
+    path = CONFIGS / f"{name}-converged.toml"
+    (final,) = load_config(path, "standard", {}).chosen().values()
+    tuning = list(load_config(path, "tuning", {}).chosen().values())
+    for method in set(final.methods) - {"none"}:
+        tried = [setting.methods[method] for setting in tuning]
+        assert len(set(map(repr, tried))) == len(tuning)
+        assert final.methods[method] in tried
+    assert len({setting.protocol for setting in tuning}) == 1
+    assert from_config("", final.methods["scale-free whiteout"])[0][0].noise.relative
+
+    read = sources.reader(data_dir, Path())
+    training_file = read(final).y[: -read(final).test_set_size]
+    for setting in [*tuning, *load_config(path, "length", {}).chosen().values()]:
+        np.testing.assert_array_equal(read(setting).y, training_file)
+    for part in partitions.design(tuning[0], read(tuning[0])).partitions:
+        assert len(part.test) == tuning[0].splits.test_rows
+        assert not set(part.train) & set(part.test)
+
+
 def test_the_linear_rival_is_chosen_by_the_configs_metric():
     penalties = [1e3, 1.0, 1e-3]
     config = SMALL | {"methods": {"linear": {"kind": "linear", "penalty": penalties}}}
@@ -145,7 +182,8 @@ def test_the_lsvt_rates_follow_from_sigma():
         variance = float(re.search(r"[\d.]+", title)[0]) ** 2
         odds = [r / (1 - r) for m in ("dropout", "shakeout") for r in setting.methods[m].rate]
         given = [*odds, *setting.methods["additive whiteout"].sigma2]
-        np.testing.assert_allclose(given, [2 * variance, variance, variance], 1e-4)
+        given += setting.methods["scale-free whiteout"].sigma2
+        np.testing.assert_allclose(given, [2 * variance, variance, variance, variance], 1e-4)
 
 
 def test_the_stricter_settings_part_no_subject_and_no_copy(data_dir):
