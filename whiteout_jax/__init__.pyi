@@ -37,7 +37,7 @@ from .noise.baselines import Jitter as Jitter
 from .noise.baselines import Shakeout as Shakeout
 from .noise.compose import chain as chain
 from .noise.compose import scheduled as scheduled
-from .noise.contract import check_noise as check_noise
+from .theory.contract import check_noise as check_noise
 from .noise.group import GroupLasso as GroupLasso
 from .noise.literal import PerConnection as PerConnection
 from .noise.ops import Op as Op
@@ -67,5 +67,6 @@ from .tuning.grids import random_grid as random_grid
 from .tuning.rounds import adaptive_rounds as adaptive_rounds
 from .tuning.search import Alternating as Alternating
 from .tuning.search import Halving as Halving
+from .tuning.sweep import prepare_sweep as prepare_sweep
 from .tuning.sweep import sweep as sweep
 from .tuning.trials import map_trials as map_trials
