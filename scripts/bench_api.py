@@ -23,7 +23,7 @@ from sklearn import linear_model, model_selection, neural_network
 
 import whiteout_jax as wj
 from whiteout_jax import estimators
-from whiteout_jax.train.programs import clear_programs
+from whiteout_jax.programs.program import clear_programs
 
 SIZES, EPOCHS, NOISE, KEY = (37, 48, 7), 100, wj.Whiteout(0.02, 0.02), jax.random.key(0)
 SKLEARN = {"max_iter": 100, "n_iter_no_change": 100}

@@ -27,7 +27,7 @@ import whiteout_jax as wj
 
 
 def clear_programs():
-    from whiteout_jax.train import programs
+    from whiteout_jax.programs import program as programs
 
     programs.clear_programs()
 

@@ -7,9 +7,9 @@ import whiteout_jax
 
 ORDER = [
     "aliases",
+    "data",
     "programs",
     "noise",
-    "data",
     "nn",
     "theory",
     "train",
@@ -25,8 +25,7 @@ def test_imports_run_one_way():
     package = Path(whiteout_jax.__file__).parent
     for path in set(package.rglob("*.py")) - {package / "__init__.py"}:
         own = ORDER.index(path.relative_to(package).parts[0].removesuffix(".py"))
-        # Any folder may compile through `train.programs`, which needs only `data.storage`.
-        source = path.read_text().replace("from whiteout_jax.train.programs ", "")
+        source = path.read_text()
         imported = re.findall(r"^ *from whiteout_jax\.(\w+)", source, re.MULTILINE)
         assert all(ORDER.index(name) <= own for name in imported), path
 

@@ -37,7 +37,6 @@ from .noise.baselines import Jitter as Jitter
 from .noise.baselines import Shakeout as Shakeout
 from .noise.compose import chain as chain
 from .noise.compose import scheduled as scheduled
-from .theory.contract import check_noise as check_noise
 from .noise.group import GroupLasso as GroupLasso
 from .noise.literal import PerConnection as PerConnection
 from .noise.ops import Op as Op
@@ -51,6 +50,7 @@ from .study.model import load_model as load_model
 from .study.problem import Problem as Problem
 from .study.recipe import Recipe as Recipe
 from .study.tune import tune as tune
+from .theory.contract import check_noise as check_noise
 from .train.constraints import max_norm as max_norm
 from .train.contrastive import ContrastiveDivergence as ContrastiveDivergence
 from .train.fit import fit as fit

@@ -10,7 +10,7 @@ from flax import nnx
 from jax import lax
 
 from whiteout_jax.programs.layouts import rearranged
-from whiteout_jax.train.traces import equations
+from whiteout_jax.programs.traces import equations
 
 FITS = 7
 

@@ -10,9 +10,9 @@ from flax import nnx
 from sklearn.linear_model import LinearRegression, LogisticRegression
 
 import whiteout_jax as wj
+from whiteout_jax.programs.program import Program
+from whiteout_jax.programs.traces import Outline
 from whiteout_jax.train import losses
-from whiteout_jax.train.programs import Program
-from whiteout_jax.train.traces import Outline
 
 ADAM = optax.adam(0.05)
 

@@ -15,7 +15,7 @@ from flax import nnx
 
 from whiteout_jax.aliases import PyTree
 from whiteout_jax.noise.base import Noise
-from whiteout_jax.train.programs import Program
+from whiteout_jax.programs.program import Program
 
 Result = TypeVar("Result")
 _LIBRARIES = ("jax", "flax", "numpy", "whiteout_jax")

@@ -20,7 +20,7 @@ from whiteout_jax.nn.linen import NoisyLinen
 from whiteout_jax.nn.taps import noisy_copy, traced_leaves
 from whiteout_jax.noise.base import Noise
 from whiteout_jax.noise.ops import Op
-from whiteout_jax.train.programs import Program, compiling_quickly
+from whiteout_jax.programs.program import Program, compiling_quickly
 
 # probe(noise, key, x, w, op) gives the arrays to record for one call of a layer.
 Probe = Callable[[Noise, Array, Array, Array, Op], tuple[Array, ...]]

@@ -73,13 +73,18 @@ def _register(cls: type) -> None:
         leaves = [(jax.tree_util.GetAttrKey(name), getattr(noise, name)) for name in traced]
         return leaves, tuple(getattr(noise, name) for name in fixed)
 
+    def flatten_without_keys(noise: Any) -> tuple[list[Any], tuple[Any, ...]]:
+        leaves = [getattr(noise, name) for name in traced]
+        return leaves, tuple([getattr(noise, name) for name in fixed])
+
     def unflatten(structure: tuple[Any, ...], leaves: Any) -> Any:
         # Skips validation: gradients are negative, and JAX also unflattens placeholders.
         noise: Any = object.__new__(cls)
         vars(noise).update(zip(fixed + traced, (*structure, *leaves), strict=True))
         return noise
 
-    jax.tree_util.register_pytree_with_keys(cls, flatten, unflatten)
+    jax.tree_util.register_pytree_with_keys(cls, flatten, unflatten, flatten_without_keys)
+    cls._traced_fields = tuple(traced)  # type: ignore[attr-defined]
 
 
 @dataclass_transform(frozen_default=True, eq_default=False, field_specifiers=(static,))
@@ -95,16 +100,18 @@ class Noise:
     """
 
     drawn_per: ClassVar[str | None] = None
+    _traced_fields: ClassVar[tuple[str, ...]]
 
     def __init_subclass__(cls) -> None:
         dataclasses.dataclass(frozen=True, eq=False)(cls)
         _register(cls)
 
     def __post_init__(self) -> None:
-        for field in dataclasses.fields(self):  # type: ignore[arg-type]
-            value = getattr(self, field.name)
-            if isinstance(value, numbers.Real) and not field.metadata.get("static"):
-                object.__setattr__(self, field.name, float(value))
+        for name in self._traced_fields:
+            value = getattr(self, name)
+            # A grid may make many thousands of noises, and the second test is slow.
+            if type(value) is not float and isinstance(value, (int, numbers.Real)):
+                object.__setattr__(self, name, float(value))
         self.validate()
 
     def validate(self) -> None:
@@ -113,6 +120,8 @@ class Noise:
     def require(self, name: str, low: float = 0.0, high: float = math.inf) -> None:
         """Refuses a concrete value of the field `name` outside [low, high)."""
         value = getattr(self, name)
+        if type(value) is float and low <= value < high:
+            return
         if not isinstance(value, float | np.ndarray | jax.Array):
             raise TypeError(
                 f"{name} of {type(self).__name__} must be a number, not {value!r}. "

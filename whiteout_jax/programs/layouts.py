@@ -17,8 +17,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from whiteout_jax.programs import pooling, products
+from whiteout_jax.programs.traces import Jaxpr, equations
 from whiteout_jax.programs.values import Order, Value, usual_order
-from whiteout_jax.train.traces import Jaxpr, equations
 
 Equation = jax_core.JaxprEqn
 Atom = jax_core.Var | jax_core.Literal

@@ -14,13 +14,13 @@ from jax.typing import ArrayLike, DTypeLike
 from whiteout_jax.nn.mlp import MLP
 from whiteout_jax.noise import sampling
 from whiteout_jax.noise.base import Noise
+from whiteout_jax.programs.program import compiling_quickly
 from whiteout_jax.study.methods import weights_of, with_weight_decay
 from whiteout_jax.study.model import Layers, after_first_layer
 from whiteout_jax.train import losses
 from whiteout_jax.train.batches import Batch
 from whiteout_jax.train.importance import squared_slopes
 from whiteout_jax.train.objectives import Supervised
-from whiteout_jax.train.programs import compiling_quickly
 from whiteout_jax.tuning.relevance import spread_rows
 from whiteout_jax.tuning.training import State, Training
 from whiteout_jax.tuning.trial import Run

@@ -11,6 +11,7 @@ from typing import Self, TypeVar
 import numpy as np
 
 from whiteout_jax.noise.whiteout import Whiteout
+from whiteout_jax.programs.program import compiling_quickly
 from whiteout_jax.study import networks
 from whiteout_jax.study.inputs import MOST_PIECES, Inputs, axes_for
 from whiteout_jax.study.job_rows import JobRows, Padding
@@ -21,7 +22,6 @@ from whiteout_jax.study.preprocessing import RAMPS
 from whiteout_jax.study.recipe import MOST_INNER_ROWS, Recipe
 from whiteout_jax.study.threads import on_all_cores
 from whiteout_jax.train.loop import progress_bar
-from whiteout_jax.train.programs import compiling_quickly
 from whiteout_jax.tuning.fits import Fit, Outcome
 from whiteout_jax.tuning.runner import Options, Runner
 

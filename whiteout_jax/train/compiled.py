@@ -17,6 +17,8 @@ from jax import Array
 from whiteout_jax.aliases import PyTree
 from whiteout_jax.nn.silence import require_heard
 from whiteout_jax.noise.sampling import derive
+from whiteout_jax.programs.program import Program, compiling_quickly
+from whiteout_jax.programs.traces import Outline
 from whiteout_jax.train import placement, scoring, streams
 from whiteout_jax.train.batches import Rows, first_rows
 from whiteout_jax.train.checks import TargetCheck, skip_noise
@@ -26,9 +28,7 @@ from whiteout_jax.train.losses import Loss
 from whiteout_jax.train.objectives import Objective
 from whiteout_jax.train.optimizers import Optimizer
 from whiteout_jax.train.placement import Placement
-from whiteout_jax.train.programs import Program, compiling_quickly
 from whiteout_jax.train.step import Frame, Learner, TrainState, all_finite
-from whiteout_jax.train.traces import Outline
 from whiteout_jax.train.trainer import Advance, Validate
 
 

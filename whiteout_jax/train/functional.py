@@ -19,7 +19,7 @@ from whiteout_jax.nn.hook import Clock, Setting
 from whiteout_jax.nn.linen import NoisyLinen
 from whiteout_jax.noise.base import Noise
 from whiteout_jax.noise.sampling import derive
-from whiteout_jax.train.programs import Program
+from whiteout_jax.programs.program import Program
 
 Held = TypeVar("Held")
 Linen = nn.Module | NoisyLinen

@@ -11,9 +11,9 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from whiteout_jax.noise.base import widen
+from whiteout_jax.programs.program import Program
 from whiteout_jax.train.batches import as_arrays
 from whiteout_jax.train.objectives import evaluation_copy
-from whiteout_jax.train.programs import Program
 
 _ROWS_AT_ONCE = 256
 

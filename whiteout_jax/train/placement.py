@@ -14,7 +14,7 @@ from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 from jax.tree_util import KeyPath
 
 from whiteout_jax.aliases import Data, PyTree
-from whiteout_jax.train.traces import Jaxpr, on_cpu
+from whiteout_jax.programs.traces import Jaxpr, on_cpu
 
 Tree = TypeVar("Tree")
 

@@ -13,11 +13,11 @@ from jax.sharding import PartitionSpec
 
 from whiteout_jax.aliases import Data
 from whiteout_jax.noise import meshes
+from whiteout_jax.programs.traces import Outline
 from whiteout_jax.train import losses, objectives
 from whiteout_jax.train.batches import Rows
 from whiteout_jax.train.loop import Member, PerFit, Run
 from whiteout_jax.train.step import TrainState
-from whiteout_jax.train.traces import Outline
 
 # In bytes of the largest array of a forward pass.
 _MOST_AT_ONCE, _BATCH_BYTES = 2**26, 2**24

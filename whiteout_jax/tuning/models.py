@@ -14,12 +14,12 @@ from jax.typing import ArrayLike
 
 from whiteout_jax.data import storage
 from whiteout_jax.data.scaling import Scaler
+from whiteout_jax.programs.traces import program_digest
 from whiteout_jax.train import objectives
 from whiteout_jax.train.batches import Batch, Rows
 from whiteout_jax.train.loop import Member
 from whiteout_jax.train.modes import end_training
 from whiteout_jax.train.step import Learner, TrainState
-from whiteout_jax.train.traces import program_digest
 from whiteout_jax.tuning import closures, trees
 from whiteout_jax.tuning.fits import Fit, Outcome
 from whiteout_jax.tuning.training import Training

@@ -13,10 +13,10 @@ from jax.stages import Traced
 from jax.typing import ArrayLike
 
 from whiteout_jax.aliases import PyTree, Setting
+from whiteout_jax.programs.program import Program
+from whiteout_jax.programs.traces import Fingerprint, Jaxpr, Outline, program_digest
 from whiteout_jax.train.checks import TargetCheck
 from whiteout_jax.train.loop import Member
-from whiteout_jax.train.programs import Program
-from whiteout_jax.train.traces import Fingerprint, Jaxpr, Outline, program_digest
 from whiteout_jax.tuning import reuse, structures
 from whiteout_jax.tuning.chunks import Shape
 from whiteout_jax.tuning.fits import Fit, Parts

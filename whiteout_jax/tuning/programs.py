@@ -7,7 +7,7 @@ from jax.stages import Compiled, Lowered
 from jax.tree_util import PyTreeDef
 
 from whiteout_jax.aliases import PyTree
-from whiteout_jax.train.programs import Program
+from whiteout_jax.programs.program import Program
 from whiteout_jax.tuning import chunks, reuse, sizing
 from whiteout_jax.tuning.chunks import ArrayFunction, Shape
 from whiteout_jax.tuning.hardware import Hardware
@@ -73,7 +73,7 @@ def chunk_program(
             cache.proxy(name),
             donate_first=donate,
             one_core=hardware.one_core,
-            many_fits=True,
+            rearrange=True,
             inspect=functools.partial(_admit, hardware.chunk_memory),
         )
         plan.programs.setdefault(key, program)  # Another thread may have come first.

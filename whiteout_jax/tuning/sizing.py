@@ -12,7 +12,7 @@ import jax
 import numpy as np
 from jax.stages import Compiled
 
-from whiteout_jax.train.traces import Outline
+from whiteout_jax.programs.traces import Outline
 from whiteout_jax.tuning.chunks import Shape
 from whiteout_jax.tuning.hardware import Hardware
 

@@ -7,7 +7,7 @@ from jax.tree_util import KeyPath
 
 from whiteout_jax.aliases import PyTree
 from whiteout_jax.data.storage import Arrays
-from whiteout_jax.train.traces import without_key_type
+from whiteout_jax.programs.traces import without_key_type
 
 
 def take(tree: PyTree, index: np.ndarray | slice | int) -> PyTree:

@@ -11,9 +11,9 @@ from jax.tree_util import PyTreeDef
 from jax.typing import ArrayLike
 
 from whiteout_jax.aliases import PyTree
+from whiteout_jax.programs.traces import Outline
 from whiteout_jax.train.checks import TargetCheck
 from whiteout_jax.train.loop import Member
-from whiteout_jax.train.traces import Outline
 from whiteout_jax.tuning.chunks import ArrayFunction
 from whiteout_jax.tuning.fits import Fold, Parts
 from whiteout_jax.tuning.structures import Structure

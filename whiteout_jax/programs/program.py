@@ -21,7 +21,7 @@ from jax.tree_util import PyTreeDef
 
 from whiteout_jax.aliases import PyTree
 from whiteout_jax.programs.layouts import rearranged
-from whiteout_jax.train.traces import Fingerprint, Outline, on_cpu
+from whiteout_jax.programs.traces import Fingerprint, Outline, on_cpu
 
 Result = TypeVar("Result")
 Option = tuple[str, str | int]
@@ -98,9 +98,9 @@ class _Trace:
 
 @functools.lru_cache(64)
 def _jitted(
-    trace: _Trace, donated: int, cpu_options: _CpuOptions | None, many_fits: bool
+    trace: _Trace, donated: int, cpu_options: _CpuOptions | None, rearrange: bool
 ) -> Wrapped:
-    if many_fits:
+    if rearrange:
         replay = rearranged(trace.jaxpr, on_cpu=cpu_options is not None)
     else:
         replay = jax_core.jaxpr_as_fun(trace.jaxpr)
@@ -125,7 +125,7 @@ class Program(Generic[Result]):
             always compute the same, so wrap a user's function in a new closure for each call.
         donate_first: Whether the first argument's buffers may be reused for the result.
         one_core: Whether other threads keep the other cores busy, so loops should not be split.
-        many_fits: Whether it maps over a chunk of fits, whose arrays are then rearranged.
+        rearrange: Whether it trains small models, whose arrays are best laid out by `rearranged`.
         nested: Whether it may be called under another transform. JAX then refuses any options.
         inspect: Sees each executable before its first run, and may refuse it.
     """
@@ -136,12 +136,12 @@ class Program(Generic[Result]):
         *,
         donate_first: bool = False,
         one_core: bool = False,
-        many_fits: bool = False,
+        rearrange: bool = False,
         nested: bool = False,
         inspect: Callable[[Compiled], None] | None = None,
     ) -> None:
         self._function, self._donate_first, self._inspect = function, donate_first, inspect
-        self._one_core, self._many_fits, self._nested = one_core, many_fits, nested
+        self._one_core, self._rearrange, self._nested = one_core, rearrange, nested
         self._ready: dict[Hashable, tuple[Wrapped, PyTreeDef]] = {}
         self._lock = threading.Lock()
 
@@ -171,7 +171,7 @@ class Program(Generic[Result]):
         cpu_options = None
         if on_cpu() and not self._nested:
             cpu_options = _CpuOptions(self._one_core, _level.get())
-        return _jitted(trace, donated, cpu_options, self._many_fits), traced.out_tree
+        return _jitted(trace, donated, cpu_options, self._rearrange), traced.out_tree
 
 
 def clear_programs() -> None:
