@@ -1,4 +1,5 @@
 import signal
+import time
 
 import chex
 import jax
@@ -13,6 +14,7 @@ import whiteout_jax as wj
 from whiteout_jax.programs.program import Program
 from whiteout_jax.programs.traces import Outline
 from whiteout_jax.train import losses
+from whiteout_jax.train.signals import termination_raises
 
 ADAM = optax.adam(0.05)
 
@@ -258,3 +260,14 @@ def test_a_signal_hands_back_the_last_whole_epoch(blobs, number, error):
     good = wj.fit(mlp(), stream, optimizer=ADAM, epochs=3, key=0)
     chex.assert_trees_all_equal(params(caught.value.result), params(good))
     assert signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
+
+
+def test_a_termination_that_lands_in_a_finaliser_is_not_lost():
+    class Unlucky:
+        def __del__(self):
+            signal.raise_signal(signal.SIGTERM)
+
+    with pytest.raises(SystemExit), termination_raises():
+        Unlucky()
+        for _ in range(500):
+            time.sleep(0.01)
