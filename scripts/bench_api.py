@@ -121,8 +121,14 @@ def training_cases(x, y, folder):
         return noise(key, x, x.T[:, :48]).var()
 
     mapped = jax.jit(jax.vmap(jax.vmap(trial, (None, 0, None)), (0, None, None)))
+    prepared = wj.prepare_fit(optimizer=options["optimizer"])
+
+    def prepared_fit():
+        return prepared(noisy, x, y, epochs=EPOCHS, key=0)
+
     return {
         "fit": (lambda: fit(noisy, x, y), "an nnx.jit loop", lambda: flax_loop(x, y)),
+        "fit, prepared": (prepared_fit, "an nnx.jit loop", lambda: flax_loop(x, y)),
         "fit, validated": (lambda: fit(noisy, x, y, batch_size=50, validation=(x, y)),),
         "fit, NoiseFree and proximal": (
             lambda: fit(small, x, y, objective=wj.NoiseFree, optimizer=wj.proximal(0.01)),

@@ -31,6 +31,8 @@ from whiteout_jax.train.placement import Placement
 from whiteout_jax.train.step import Frame, Learner, TrainState, all_finite
 from whiteout_jax.train.trainer import Advance, Validate
 
+_LARGEST_REARRANGED = 2**16  # A model with larger kernels gains nothing from another layout.
+
 
 @dataclasses.dataclass(frozen=True)
 class FitOptions:
@@ -83,6 +85,8 @@ class CompiledFit:
         elif options.devices:
             raise ValueError("The model or the data lie on a mesh already. Leave out `devices`.")
 
+        largest_weight = max(np.size(leaf) for leaf in jax.tree.leaves(variables))
+        self._is_small = self.placement.mesh is None and largest_weight <= _LARGEST_REARRANGED
         self._is_scanned = training.stream is None and not self._outline.convolves_on_cpu
         self._loop = Loop(
             self._learner,
@@ -161,7 +165,8 @@ class CompiledFit:
                 return results
             return jax.tree.map(keep_layout, results, is_leaf=_is_state)
 
-        return Program(state_first, donate_first=donate)
+        rearrange = self._is_small and function == self._epochs
+        return Program(state_first, donate_first=donate, rearrange=rearrange)
 
     def start(self, member: Member, epochs: int) -> tuple[TrainState, Frame]:
         """The state before the first step, and the rest of the model that the fit will return."""

@@ -1,7 +1,7 @@
 """Losses and metrics. Each maps `(outputs, y)` to one value per example."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -10,6 +10,7 @@ from jax import Array
 
 from whiteout_jax.aliases import Data
 from whiteout_jax.noise.base import widen
+from whiteout_jax.programs.products import materialized
 
 Loss = Callable[[Data, Data], Array]
 # An array, or only its shape and type.
@@ -61,11 +62,15 @@ def _softmax(logits: Array) -> Array:
 
 @jax.custom_jvp
 def _softmax_loss(logits: Array, shares: Array) -> Array:
-    return jax.nn.logsumexp(logits, 0) - jnp.where(shares == 0, 0, shares * logits).sum(0)
+    of_targets = jnp.where(shares == 0, 0, shares * logits).sum(0)
+    # XLA's CPU backend does not vectorise a logarithm that it has fused into the mean over rows.
+    return materialized(jax.nn.logsumexp(logits, 0) - of_targets)
 
 
 @_softmax_loss.defjvp
-def _softmax_loss_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
+def _softmax_loss_jvp(
+    primals: tuple[Array, Array], tangents: tuple[Array, Array]
+) -> tuple[Array, Array]:
     logits, shares = primals
     slope = (_softmax(logits) - shares) * tangents[0] - logits * tangents[1]
     return _softmax_loss(logits, shares), slope.sum(0)
