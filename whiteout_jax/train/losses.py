@@ -10,7 +10,6 @@ from jax import Array
 
 from whiteout_jax.aliases import Data
 from whiteout_jax.noise.base import widen
-from whiteout_jax.programs.products import materialized
 
 Loss = Callable[[Data, Data], Array]
 # An array, or only its shape and type.
@@ -62,9 +61,10 @@ def _softmax(logits: Array) -> Array:
 
 @jax.custom_jvp
 def _softmax_loss(logits: Array, shares: Array) -> Array:
-    of_targets = jnp.where(shares == 0, 0, shares * logits).sum(0)
-    # XLA's CPU backend does not vectorise a logarithm that it has fused into the mean over rows.
-    return materialized(jax.nn.logsumexp(logits, 0) - of_targets)
+    # Written as `softmax` is, and not with `logsumexp`, so that the gradient shares its work.
+    largest = logits.max(0)
+    log_partition = jnp.log(jnp.exp(logits - largest).sum(0)) + largest
+    return log_partition - jnp.where(shares == 0, 0, shares * logits).sum(0)
 
 
 @_softmax_loss.defjvp
