@@ -89,6 +89,16 @@ def test_padding_and_both_drivers_give_the_same_fit(blobs, monkeypatch):
     np.testing.assert_allclose(padded.history["loss"], exact.history["loss"], rtol=1e-4)
 
 
+@pytest.mark.parametrize("batch_size", [None, 16])
+def test_unrolling_changes_no_fit(batch_size, blobs, monkeypatch):
+    options = {"optimizer": optax.sgd(0.1), "epochs": 9, "batch_size": batch_size, "key": 1}
+    rolled = wj.fit(mlp(sizes=(6, 3)), *blobs, **options)
+    monkeypatch.setattr("whiteout_jax.train.loop.UNROLL", 3)
+    unrolled = wj.fit(mlp(sizes=(6, 3)), *blobs, **options)
+    chex.assert_trees_all_close(params(unrolled), params(rolled), atol=1e-6)
+    np.testing.assert_allclose(unrolled.history["loss"], rolled.history["loss"], rtol=1e-5)
+
+
 def test_the_key_decides_the_fit_and_new_values_compile_nothing(blobs, compilations):
     def run(noise, key):
         model = mlp({0: noise})

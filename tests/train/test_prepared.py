@@ -134,4 +134,5 @@ def test_models_that_are_built_alike_have_one_record():
         layers += [nnx.MultiHeadAttention(1, 2, rngs=rngs), wj.MLP((2, 2), rngs=rngs)]
         return wj.convert(nnx.Sequential(*layers), wj.Whiteout(seed), rngs=rngs)
 
-    assert captured_by_model(build(0)) == captured_by_model(build(1))
+    first, second = (captured_by_model(model, nnx.state(model)) for model in map(build, (0, 1)))
+    assert first == second

@@ -76,9 +76,9 @@ def captured(*roots: object, ignored: Collection[int] = ()) -> list[object]:
     return record
 
 
-def captured_by_model(model: nnx.Module, *others: object) -> list[object]:
-    """The same for a model's code and static attributes, without the values of its variables."""
-    roots, ignored = list(others), set(map(id, jax.tree.leaves(nnx.state(model))))
+def captured_by_model(model: nnx.Module, variables: nnx.State, *others: object) -> list[object]:
+    """The same for a model's code and static attributes, without the values of its `variables`."""
+    roots, ignored = list(others), set(map(id, jax.tree.leaves(variables)))
     for path, node in nnx.iter_graph(model):
         if isinstance(node, nnx.Pytree | nnx.Variable):
             roots.append(type(node))

@@ -18,6 +18,8 @@ from whiteout_jax.train.step import Learner, TrainState
 from whiteout_jax.train.streams import Stream
 
 LONGEST_SEGMENT = 2048
+# Steps in one pass of a compiled loop. A GPU's host checks the loop's condition after each pass.
+UNROLL = 1
 _SEGMENT_SECONDS = 0.3
 
 
@@ -40,6 +42,8 @@ class PerFit(NamedTuple):
 Run = Callable[..., PyTree]
 # A state, and the loss on the way to it.
 Progress = tuple[TrainState, Array]
+# A state, and the losses of the epochs so far, if they are kept.
+_History = tuple[TrainState, Array | None]
 
 
 class _Step(NamedTuple):
@@ -194,9 +198,7 @@ class Loop:
         learner, whole = self.learner(member), member.data.whole()
         is_one_batch = self._batch_size is None or self._batch_size >= len(whole.weight)
 
-        def add_epoch(
-            epoch: Array, carry: tuple[TrainState, Array | None]
-        ) -> tuple[TrainState, Array | None]:
+        def add_epoch(epoch: Array, carry: _History) -> _History:
             state, losses = carry
             if is_one_batch:
                 state, loss = self._step(learner, member, state, whole, epoch, 0)
@@ -206,8 +208,18 @@ class Loop:
                 losses = losses.at[epoch - first].set(loss)
             return state, losses
 
-        losses = jnp.zeros(LONGEST_SEGMENT) if self._history else None
-        return lax.fori_loop(first, last, add_epoch, (state, losses))
+        def add_epochs(index: Array, carry: _History) -> _History:
+            for offset in range(UNROLL):
+                carry = add_epoch(first + index * UNROLL + offset, carry)
+            return carry
+
+        carry = (state, jnp.zeros(LONGEST_SEGMENT) if self._history else None)
+        done = first
+        if is_one_batch and UNROLL > 1:  # JAX unrolls only a loop whose length it knows.
+            passes = (last - first) // UNROLL
+            carry = lax.fori_loop(0, passes, add_epochs, carry)
+            done = first + passes * UNROLL
+        return lax.fori_loop(done, last, add_epoch, carry)
 
     def _shuffled_epoch(
         self, learner: Learner, member: Member, state: TrainState, epoch: Array
@@ -224,7 +236,7 @@ class Loop:
             unpadded = jnp.minimum(len(batch.weight), real_rows - index * batch_size)
             return state, mean_loss + (loss * unpadded / real_rows).astype(jnp.float32)
 
-        carry = lax.fori_loop(0, full_batches, add_batch, (state, jnp.float32(0)))
+        carry = lax.fori_loop(0, full_batches, add_batch, (state, jnp.float32(0)), unroll=UNROLL)
         return add_batch(full_batches, carry, short=True) if leftover else carry
 
 

@@ -78,6 +78,11 @@ def _softmax_loss_jvp(
 
 def cross_entropy(outputs: Array, y: Array) -> Array:
     """From logits (one per class, or a single one for two) and labels or class probabilities."""
+    return _cross_entropy(outputs, y)
+
+
+@jax.jit  # So that every fit shares one trace of it, and of its gradient.
+def _cross_entropy(outputs: Array, y: Array) -> Array:
     return _softmax_loss(classes_first(outputs, y), class_shares(outputs, y))
 
 

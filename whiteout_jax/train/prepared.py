@@ -142,7 +142,8 @@ class PreparedFit:
             return CompiledFit(graph, variables, key, training, held_out, options)
         arrays = (variables, key, training.rows, held_out.rows if held_out else None)
         is_streamed = training.stream is not None
-        signature = (_describe(arrays), is_streamed, captured_by_model(model, options), graph)
+        reads = captured_by_model(model, variables, options)
+        signature = (_describe(arrays), is_streamed, reads, graph)
         for known, compiled in list(self._traces):
             with contextlib.suppress(ValueError):  # Arrays in a static attribute do not compare.
                 if known == signature:
