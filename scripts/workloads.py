@@ -97,24 +97,30 @@ class Workload:
         model = SmallCnn(rngs) if self.model == "cnn" else SmallTransformer(rngs)
         return wj.convert(model, noise, rngs=rngs)
 
-    def sweeper(self, **options):
-        """Returns `advance(steps)`, which sweeps all the networks for that many steps."""
+    def call(self, epochs):
+        """The arguments and the options of `wj.sweep`."""
         x, y = self.data()
         mode = "additive" if self.law == "additive" else "multiplicative"
         grid = [wj.Whiteout(*setting, mode=mode) for setting in zip(*self.columns(), strict=True)]
-        return lambda steps: wj.sweep(
-            self.build,
-            grid,
-            x[: self.rows],
-            y[: self.rows],
-            validation=(x[self.rows :], y[self.rows :]),
-            optimizer=optax.sgd(self.learning_rate, momentum=0.5),
-            epochs=steps // self.steps_per_epoch,
-            batch_size=self.batch_size,
-            key=0,
-            progress=False,
-            **options,
-        )
+        options = {
+            "validation": (x[self.rows :], y[self.rows :]),
+            "optimizer": optax.sgd(self.learning_rate, momentum=0.5),
+            "epochs": epochs,
+            "batch_size": self.batch_size,
+            "key": 0,
+            "progress": False,
+        }
+        return (self.build, grid, x[: self.rows], y[: self.rows]), options
+
+    def sweeper(self, **more):
+        """Returns `advance(steps)`, which sweeps all the networks for that many steps."""
+        arguments, options = self.call(1)
+
+        def advance(steps):
+            epochs = {"epochs": steps // self.steps_per_epoch}
+            return wj.sweep(*arguments, **options | epochs | more)
+
+        return advance
 
 
 WORKLOADS = {
