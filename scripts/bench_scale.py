@@ -80,8 +80,8 @@ def calls():
 
         return jax.lax.scan(step, jax.numpy.zeros(50), jax.random.split(key, 2))[0]
 
-    def sweep(build, start=wj.sweep):
-        return start(lambda *args: build(*args), grid, x, y, optimizer=optax.sgd(0.1), **options)
+    def sweep(build):
+        return wj.sweep(lambda *args: build(*args), grid, x, y, optimizer=optax.sgd(0.1), **options)
 
     def report(name, call):
         programs.clear()
@@ -98,8 +98,8 @@ def calls():
     report("sweep of a converted Sequential", lambda: sweep(converted))
     report("map_trials", lambda: wj.map_trials(lambda *a: trial(*a), grid, seeds=4, key=0))
     if hasattr(wj, "prepare_sweep"):
-        prepared = sweep(mlp, wj.prepare_sweep)
-        report("prepared sweep of wj.MLP", lambda: prepared(key=1))
+        prepared = wj.prepare_sweep(mlp, optimizer=optax.sgd(0.1))
+        report("prepared sweep of wj.MLP", lambda: prepared(grid, x, y, **options))
 
 
 def settings():
@@ -123,7 +123,7 @@ def settings():
 
 def memory():
     """Sizes chunks by an accelerator's rules, on this machine's compiler. Nothing is trained."""
-    from whiteout_jax.tuning import hardware, sizing
+    from whiteout_jax.tuning import hardware, scheduler, sizing
 
     rng, adjust, seen = np.random.default_rng(0), sizing.Sizer.adjust, []
 
@@ -146,8 +146,9 @@ def memory():
             mock.patch.object(hardware.Hardware, "is_cpu", False),
             mock.patch.object(hardware, "allowed_cores", lambda: 1),
             mock.patch.object(sizing.Sizer, "adjust", watch),
+            mock.patch.object(scheduler.Scheduler, "_run"),
         ):
-            wj.prepare_sweep(
+            wj.sweep(
                 sigmoid_network(*sizes), grid, x[:rows], y[:rows], validation=(x[rows:], y[rows:]),
                 optimizer=optax.adam(0.01), batch_size=batch_size, epochs=1, key=0,
                 memory_limit=limit,

@@ -63,9 +63,9 @@ from .tuning.folder import open_sweep as open_sweep
 from .tuning.folder import open_weights as open_weights
 from .tuning.grids import grid as grid
 from .tuning.grids import random_grid as random_grid
+from .tuning.prepared import prepare_sweep as prepare_sweep
 from .tuning.rounds import adaptive_rounds as adaptive_rounds
 from .tuning.search import Alternating as Alternating
 from .tuning.search import Halving as Halving
-from .tuning.sweep import prepare_sweep as prepare_sweep
 from .tuning.sweep import sweep as sweep
 from .tuning.trials import map_trials as map_trials

@@ -3,6 +3,7 @@
 import os
 import signal
 import sys
+import time
 from unittest import mock
 
 import jax
@@ -12,6 +13,7 @@ if "RANK" in os.environ:
     jax.distributed.initialize(
         address, 2, int(os.environ["RANK"]), coordinator_bind_address=address,
         cluster_detection_method="deactivate",
+        heartbeat_timeout_seconds=int(os.environ.get("HEARTBEAT", 100)),
     )  # fmt: skip
 
 import jax.numpy as jnp
@@ -42,6 +44,22 @@ def mlp(directory=None, epochs=60, grid=GRID, **options):
         **options,
     }
     return wj.sweep(build, grid, X, Y, epochs=epochs, directory=directory, **options).curves.loss
+
+
+def uneven(directory=None):
+    """The second process is held up for DELAY seconds. With DIES, it is killed after that."""
+    trained, rank = [], jax.process_index()
+
+    def callback(labels, metrics):
+        trained.append(labels)
+        if rank == 1 and len(trained) == 1:
+            time.sleep(float(os.environ.get("DELAY", 0)))
+            if "DIES" in os.environ:
+                os.kill(os.getpid(), signal.SIGKILL)
+
+    scores = mlp(directory, callback=callback)
+    assert 0 < len(trained) < scores.notnull().sum()  # The processes divided the work.
+    return scores
 
 
 def long(directory=None, **options):

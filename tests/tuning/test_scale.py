@@ -36,6 +36,15 @@ def launch(*args, **environment):
     )
 
 
+@pytest.fixture(scope="module")
+def cache(tmp_path_factory):
+    """The environment that lets processes share what they compile."""
+    return {
+        "JAX_COMPILATION_CACHE_DIR": tmp_path_factory.mktemp("cache"),
+        "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": 0,
+    }
+
+
 @pytest.mark.parametrize(
     ("devices", "names"), [(4, "mlp"), (8, "by_hand,transformer,sharded,placed")]
 )
@@ -46,38 +55,53 @@ def test_devices_change_no_score(devices, names, tmp_path):
         assert name != "transformer" or values.max() < 1  # Chance is log 6.
 
 
-def test_two_processes_each_get_every_score_and_share_a_folder(tmp_path):
+def run_two_processes(folder, *directory, **environment):
+    """Returns their exit codes."""
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
-    folder = tmp_path / "sweep"
-    processes = [launch("mlp", tmp_path / f"{r}.npz", folder, RANK=r, PORT=port) for r in (0, 1)]
+    processes = [
+        launch("uneven", folder / f"{rank}.npz", *directory, RANK=rank, PORT=port, **environment)
+        for rank in (0, 1)
+    ]
     try:
-        assert [process.wait(200) for process in processes] == [0, 0]
+        return [process.wait(400) for process in processes]
     finally:
         for process in processes:
             process.kill()
+
+
+def test_two_processes_each_get_every_score_though_one_is_late(tmp_path, cache):
+    """With DELAY=90, the wait is three times as long as a collective's limit."""
+    folder = tmp_path / "sweep"
+    assert run_two_processes(tmp_path, folder, DELAY=os.environ.get("DELAY", 1), **cache) == [0, 0]
     alone = JOBS["mlp"]()
-    for values in (
-        *(np.load(tmp_path / f"{r}.npz")["mlp"] for r in (0, 1)),
-        wj.open_sweep(folder).loss,
-    ):
-        np.testing.assert_allclose(values, alone, atol=TOLERANCE)
+    for rank in (0, 1):
+        scores = np.load(tmp_path / f"{rank}.npz")["uneven"]
+        np.testing.assert_allclose(scores, alone, atol=TOLERANCE)
+    np.testing.assert_allclose(wj.open_sweep(folder).loss, alone, atol=TOLERANCE)
     assert len(list(folder.glob("*.tar"))) == 2
+
+
+def test_after_a_process_is_killed_a_second_run_trains_what_is_missing(tmp_path, cache):
+    folder, trained = tmp_path / "sweep", []
+    survivor, killed = run_two_processes(tmp_path, folder, DIES=1, DELAY=1, HEARTBEAT=4, **cache)
+    assert survivor != 0 and killed == -signal.SIGKILL
+    stored = int(wj.open_sweep(folder).finished.sum())
+    scores = JOBS["mlp"](folder, callback=lambda labels, metrics: trained.append(labels))
+    np.testing.assert_allclose(scores, JOBS["mlp"](), atol=TOLERANCE)
+    assert stored > 0 and stored + len(trained) == scores.notnull().sum()
 
 
 def checkpoints(folder):
     return set(folder.glob("checkpoint-*"))
 
 
-def test_a_killed_then_extended_sweep_equals_the_uninterrupted_one(tmp_path):
+def test_a_killed_then_extended_sweep_equals_the_uninterrupted_one(tmp_path, cache):
     """Set KILLS and EPOCHS higher for a longer ordeal."""
     folder, rng, out = tmp_path / "sweep", np.random.default_rng(0), tmp_path / "out.npz"
-    cache = {
-        "JAX_COMPILATION_CACHE_DIR": tmp_path / "cache",
-        "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": 0,
-        "XLA_FLAGS": "--xla_backend_optimization_level=0",  # Slow enough to be caught running.
-    }
+    # Slow enough to be caught running.
+    cache = {**cache, "XLA_FLAGS": "--xla_backend_optimization_level=0"}
     assert launch("extended", tmp_path / "whole.npz", **cache).wait(500) == 0
     for kill in range(int(os.environ.get("KILLS", 2))):
         before, process = checkpoints(folder), launch("long", out, folder, **cache)

@@ -109,7 +109,8 @@ class Job:
 
     def _on_host(self, tree: PyTree) -> Arrays:
         """Copies of the arrays, with one row for each real fit."""
-        return {name: array[self._wanted] for name, array in trees.named_arrays(tree).items()}
+        arrays = trees.named_arrays(jax.block_until_ready(tree))
+        return {name: array[self._wanted] for name, array in arrays.items()}
 
     def _save(self) -> None:
         began, store = time.monotonic(), self._stage.store

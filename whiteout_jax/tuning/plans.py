@@ -85,21 +85,20 @@ class Planner:
         trial: The work of one fit.
         key: The runner's key.
         load: Gives a fit's rows.
-        prepared: Plans of the same code that were made earlier, for data with the same columns.
+        plans: Any that were made earlier, of the same code and for data with the same columns.
 
     Attributes:
-        plans: Those, and the ones that it has made.
         first_fits: For each plan that it has handed out, the first fit that got it.
     """
 
     def __init__(
-        self, trial: Trial, key: Array, load: Callable[[Fit], Parts], prepared: Plans | None = None
+        self, trial: Trial, key: Array, load: Callable[[Fit], Parts], plans: Plans
     ) -> None:
         self.trial, self._key, self._load = trial, key, load
-        prepared = prepared or Plans()
-        self.plans = Plans(dict(prepared.by_structure), dict(prepared.untraceable))
+        self._plans = plans
         self.first_fits: dict[Plan, Fit] = {}
-        self._unchecked = list(prepared.by_structure.values())
+        self._earlier = set(plans.by_structure.values())
+        self._unchecked = set(self._earlier)
         self._wholly_traceable: dict[Structure, Plan] = {}
         self._digests: dict[Plan, str] = {}
         self._lock = threading.Lock()
@@ -110,9 +109,9 @@ class Planner:
         if split.structure in self._wholly_traceable:  # Nearly every setting of a large grid.
             return self._wholly_traceable[split.structure], split.numbers
         fit = dataclasses.replace(example, setting=setting)
-        fixed = self.plans.untraceable.get(split.structure)
+        fixed = self._plans.untraceable.get(split.structure)
         if fixed is None:
-            fixed = self.plans.untraceable[split.structure] = self._untraceable(fit)
+            fixed = self._plans.untraceable[split.structure] = self._untraceable(fit)
         if fixed:
             split = structures.split(fit.setting, fixed)
         plan = self._plan(fit, split)
@@ -121,29 +120,32 @@ class Planner:
         self.first_fits.setdefault(plan, fit)
         return plan, split.numbers
 
-    def require_unchanged(self) -> None:
-        """Call it before running the user's code, so that old and new traces are never mixed."""
+    def is_from_earlier(self, plan: Plan) -> bool:
+        """Whether an earlier call made it."""
+        return plan in self._earlier
+
+    def require_unchanged(self, plan: Plan) -> None:
+        """Call it before tracing more of a plan's code, so that old and new are never mixed."""
         with self._lock:
-            if any(plan.has_changed() for plan in self._unchecked):
+            if plan in self._unchecked and plan.has_changed():
                 raise ValueError(
-                    "The model, optimizer, loss or metrics, or one of JAX's settings, has changed "
-                    "since `prepare_sweep`, and this call would mix the old code with the new. "
-                    "Call `prepare_sweep` again."
+                    "The model, optimizer, loss or metrics have changed through something outside "
+                    "Python, such as a file or the environment. Call `prepare_sweep` again."
                 )
-            self._unchecked = []
+            self._unchecked.discard(plan)
 
     def digest(self, plan: Plan) -> str:
         """Names the program in a folder, whatever the setting's numbers."""
         if plan in self._digests:
             return self._digests[plan]
         fit = self.first_fits[plan]
-        fixed = self.plans.untraceable[structures.split(fit.setting).structure]
+        fixed = self._plans.untraceable[structures.split(fit.setting).structure]
         example = self._example(fit, structures.split(fit.setting, fixed))
         is_vouched_for = self.trial.pure or plan.traits.traced_lengths
         known = (plan.shared_cache if is_vouched_for else plan.own_cache).digests
         name = (shapes_of(example), repr(jax.config.values))
         if name not in known:
-            self.require_unchanged()
+            self.require_unchanged(plan)
             summary = with_member(self.trial, self.trial.summary, plan.structure)
             known[name] = program_digest(summary, *example)
         return self._digests.setdefault(plan, known[name])
@@ -154,11 +156,10 @@ class Planner:
         return Example(numbers, self._key, np.array(fit.seed, np.uint32), data, self.trial.shared)
 
     def _plan(self, fit: Fit, split: Split) -> Plan:
-        plan = self.plans.by_structure.get(split.structure)
+        plan = self._plans.by_structure.get(split.structure)
         if plan is None:
-            self.require_unchanged()
             plan = _make_plan(self.trial, split.structure, self._example(fit, split))
-            self.plans.by_structure[split.structure] = plan
+            self._plans.by_structure[split.structure] = plan
         return plan
 
     def _untraceable(self, fit: Fit) -> set[int]:

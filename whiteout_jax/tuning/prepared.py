@@ -1,76 +1,142 @@
 """A sweep that keeps what it traced and compiled, for many calls."""
 
-import dataclasses
-from collections.abc import Iterator
+import threading
+from collections.abc import Callable, Hashable, Mapping
 from pathlib import Path
-from typing import TypedDict, Unpack
 
+from flax import nnx
 from jax import Array
 from jax.typing import ArrayLike
 
 from whiteout_jax.aliases import Data, Setting
+from whiteout_jax.train.captured import captured
+from whiteout_jax.train.losses import Loss
+from whiteout_jax.train.objectives import Objective, Supervised
 from whiteout_jax.tuning.folds import Folds
 from whiteout_jax.tuning.grid_run import Callback
-from whiteout_jax.tuning.grids import Grid, as_grid
+from whiteout_jax.tuning.grids import Grid
+from whiteout_jax.tuning.plans import Plan, Plans
 from whiteout_jax.tuning.result import SweepResult
-from whiteout_jax.tuning.sweep_run import Arguments, SweepRun
-
-
-class Changes(TypedDict, total=False):
-    """The arguments of `sweep` that each call of a prepared sweep may replace."""
-
-    key: Array | int
-    epochs: int
-    seeds: int
-    folds: Folds | None
-    groups: ArrayLike | None
-    validation: Data
-    sample_weight: Data
-    curve_points: int
-    callback: Callback | None
-    keep_models: bool
-    directory: str | Path | None
-    share: tuple[int, int] | None
-    progress: bool | None
+from whiteout_jax.tuning.search import Search
+from whiteout_jax.tuning.sweep_run import Code, Request, SweepRun
+from whiteout_jax.tuning.training import Build, Optimizer
 
 
 class PreparedSweep:
-    """A sweep whose code has been traced and compiled. Make one with `prepare_sweep`."""
+    """What `prepare_sweep` returns. Calling it runs a sweep."""
 
-    def __init__(self, arguments: Arguments) -> None:
-        if isinstance(arguments.folds, Iterator):  # Each call reads them.
-            arguments = dataclasses.replace(arguments, folds=list(arguments.folds))
-        self._arguments = dataclasses.replace(arguments, grid=as_grid(arguments.grid))
-        options = dataclasses.replace(
-            arguments.options(), directory=None, share=None, alone=True, only_compile=True
-        )
-        first = SweepRun(self._arguments, options)
-        first.train()
-        self._preparation = first.preparation()
+    def __init__(self, code: Code) -> None:
+        self._code = code
+        self._plans: dict[Hashable, Plans] = {}  # By the kind of data that they were made for.
+        self._variables: list[object] = []  # What the code could read when it was last traced.
+        self._lock = threading.RLock()
+
+    def __reduce__(self) -> tuple[Callable[[Code], "PreparedSweep"], tuple[Code]]:
+        return PreparedSweep, (self._code,)  # Traces belong to their process.
 
     def __call__(
         self,
-        grid: Grid | Setting = None,
-        x: Data = None,
+        grid: Grid | Setting,
+        x: Data,
         y: Data = None,
-        **changes: Unpack[Changes],
+        *,
+        epochs: int,
+        key: Array | int,
+        folds: Folds | None = None,
+        groups: ArrayLike | None = None,
+        validation: Data = None,
+        seeds: int = 1,
+        sample_weight: Data = None,
+        standardize: bool = False,
+        stacked: bool = False,
+        curve_points: int = 1,
+        callback: Callback | None = None,
+        keep_models: bool = False,
+        progress: bool | None = None,
+        directory: str | Path | None = None,
+        share: tuple[int, int] | None = None,
     ) -> SweepResult:
-        """Runs the sweep. Whatever is left out is as it was given to `prepare_sweep`.
+        """Takes the arguments of `sweep` that `prepare_sweep` did not, and returns its result."""
+        request = Request.picked_from(locals())
+        with self._lock:
+            if self._read_variables() != self._variables:
+                self._plans.clear()
+            run = SweepRun(self._code, request, self._plans)
+            self._variables = self._read_variables()
+            result = run.run()
+            self._allow_for_side_effects()
+        return result
 
-        Args:
-            grid: Other settings.
-            x: Other inputs, with the same columns and dtypes.
-            y: Other targets, likewise.
-            **changes: Other values for any of `key`, `epochs`, `seeds`, `folds`, `groups`,
-                `validation`, `sample_weight`, `curve_points`, `callback`, `keep_models`,
-                `directory`, `share` and `progress`.
+    def _all_plans(self) -> list[Plan]:
+        return [plan for plans in self._plans.values() for plan in plans.by_structure.values()]
 
-        Returns:
-            What `sweep` would return for these arguments.
-        """
-        for name in changes.keys() - Changes.__annotations__.keys():
-            raise TypeError(f"A prepared sweep cannot change {name!r}. Call `prepare_sweep` again.")
-        positional = {"grid": grid, "x": x, "y": y}
-        given = {name: value for name, value in positional.items() if value is not None}
-        arguments = dataclasses.replace(self._arguments, **given, **changes)
-        return SweepRun(arguments, arguments.options(), self._preparation).run()
+    def _read_variables(self) -> list[object]:
+        # A setting's structure may hold code too, such as a function or a class of noise.
+        return captured(self._code, *(plan.structure for plan in self._all_plans()))
+
+    def _allow_for_side_effects(self) -> None:
+        """Tracing or a callback may write to a variable that changes nothing, such as a counter."""
+        if self._read_variables() == self._variables:
+            return
+        if any(plan.has_changed() for plan in self._all_plans()):
+            self._plans.clear()
+        self._variables = self._read_variables()
+
+
+def prepare_sweep(
+    build: Build,
+    *,
+    optimizer: Optimizer,
+    batch_size: int | None = None,
+    loss: str | Loss | None = None,
+    objective: Objective | type[Supervised] | None = None,
+    trainable: nnx.filterlib.Filter = nnx.Param,
+    patience: int | None = None,
+    metrics: Mapping[str, Loss] | None = None,
+    select: str | None = None,
+    maximize: bool | None = None,
+    search: Search | None = None,
+    keep_predictions: bool = False,
+    chunk_size: int | None = None,
+    memory_limit: int | None = None,
+) -> PreparedSweep:
+    """A `sweep` that traces on its first call, and on later calls only trains.
+
+    A later call may bring other values in the grid, another key, other data of the same shapes and
+    another number of epochs. Any other change is noticed and traced again: another kind of
+    setting, other shapes, JAX's settings, or a new value of a variable that your functions read.
+    Only what they read from outside Python, such as a file or the environment, is not watched.
+
+    Args:
+        build: Makes a model, as `build(setting, rngs)`.
+        optimizer: An optax optimizer, or a function from the setting to one.
+        batch_size: As for `sweep`.
+        loss: As for `sweep`.
+        objective: As for `sweep`.
+        trainable: As for `sweep`.
+        patience: As for `sweep`.
+        metrics: As for `sweep`.
+        select: As for `sweep`.
+        maximize: As for `sweep`.
+        search: As for `sweep`.
+        keep_predictions: As for `sweep`.
+        chunk_size: As for `sweep`.
+        memory_limit: As for `sweep`.
+
+    Returns:
+        A function that takes the other arguments of `sweep`, and returns what `sweep` would:
+        `run(grid, x, y, epochs=, key=, ...)`.
+
+    Examples:
+        >>> import numpy as np, optax, whiteout_jax as wj
+        >>> x = np.random.default_rng(0).normal(size=(32, 4))
+        >>> y = (x[:, 0] > 0).astype(int)
+        >>> def build(noise, rngs):
+        ...     return wj.MLP((4, 2), noise=noise, rngs=rngs)
+        >>> run = wj.prepare_sweep(build, optimizer=optax.sgd(0.5))
+        >>> for values in ([0.1, 100.0], [300.0, 0.2]):
+        ...     print(run(wj.grid(wj.Whiteout, sigma2=values), x, y, epochs=50, key=0).best.sigma2)
+        0.1
+        0.2
+    """
+    return PreparedSweep(Code.picked_from(locals()))

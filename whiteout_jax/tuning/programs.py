@@ -62,7 +62,7 @@ def chunk_program(
     lifted = chunks.lift(of_one_fit, plan.varies, shape, hardware.devices)
 
     def checked(*args: PyTree) -> PyTree:
-        planner.require_unchanged()
+        planner.require_unchanged(plan)
         cache.note_source(plan.computation)
         return lifted(*args)
 

@@ -37,7 +37,6 @@ class Options:
 
     Attributes:
         alone: Whether this process runs every fit itself, even if JAX has others.
-        only_compile: Whether to stop before the first step, and leave every fit unfinished.
 
     The others are the arguments of `map_trials`.
     """
@@ -48,7 +47,6 @@ class Options:
     progress: bool | None = None
     share: hosts.Share | None = None
     alone: bool = False
-    only_compile: bool = False
 
     def check(self) -> None:
         if self.directory is not None:
@@ -79,7 +77,7 @@ class Runner:
         trial: The work of one fit, usually a `Training`.
         key: With a fit's seed, it decides that fit's randomness.
         options: Where and how they run.
-        prepared: The plans of an earlier runner of the same code, which spare all tracing.
+        plans: Those of earlier runners of the same code, which spare all tracing. It adds its own.
     """
 
     def __init__(
@@ -87,7 +85,7 @@ class Runner:
         trial: Trial,
         key: Array | int,
         options: Options | None = None,
-        prepared: Plans | None = None,
+        plans: Plans | None = None,
     ) -> None:
         self.trial, self.options = trial, options or Options()
         self.options.check()
@@ -105,7 +103,7 @@ class Runner:
 
         self._load_fold = functools.lru_cache(2 * hardware.threads + 2)(Fold.load)
         self._load = functools.partial(_parts_of, self._load_fold)
-        self.planner = Planner(trial, self._key, self._load, prepared)
+        self.planner = Planner(trial, self._key, self._load, plans or Plans())
         self._planned: dict[int, Planned] = {}  # By the setting's `id`, until the end of `run`.
 
     def plan(self, settings: Sequence[Setting], example: Fit) -> list[Planned]:
@@ -260,7 +258,7 @@ class Runner:
         bar = progress_bar(self.options.progress, total=total, unit=unit, unit_scale=True)
         with termination_raises(), bar:
             stage = self._stage(stops, keep, report, bar)
-            self._scheduler.train(tasks, stage, widest, only_compile=self.options.only_compile)
+            self._scheduler.train(tasks, stage, widest)
         self._load_fold.cache_clear()
 
 

@@ -31,6 +31,7 @@ class Chunk:
         self._plan, self.lengths = kind.plan, kind.lengths
         self.traits, self.outline = kind.plan.traits, kind.plan.outline
         self._programs: dict[str, ChunkProgram] = {}
+        self._have_run: set[str] = set()
 
         varying, constant = [], []
         for index, varies in enumerate(kind.plan.varies):
@@ -89,7 +90,12 @@ class Chunk:
         return self._call(name, arguments)
 
     def _call(self, name: str, arguments: tuple[PyTree, ...]) -> PyTree:
-        return self._programs[name](*arguments)
+        result = self._programs[name](*arguments)
+        if name not in self._have_run:
+            # Waiting raises a failed allocation. NumPy's reading that buffer would end the process.
+            jax.block_until_ready(result)
+            self._have_run.add(name)
+        return result
 
     def _place_rows(self, tree: PyTree) -> PyTree:
         return self._hardware.place(tree)

@@ -42,17 +42,12 @@ class Scheduler:
         self._paces: dict[tuple[Kind, Shape], Pace] = {}
         self._standard: dict[Hashable, dict[Shape, None]] = {}  # Shapes, in order of first use.
 
-    def train(
-        self, tasks: Sequence[Task], stage: Stage, widest: int | None, *, only_compile: bool = False
-    ) -> None:
+    def train(self, tasks: Sequence[Task], stage: Stage, widest: int | None) -> None:
         """Trains the fits. Every program is compiled, and seen to fit, before the first step."""
         while tasks:
             groups = sort_into_groups(tasks, stage.trial)
             try:
-                shapes = self._fitting_shapes(groups, stage, widest)
-                if only_compile:
-                    return
-                self._run(groups, shapes, stage)
+                self._run(groups, self._fitting_shapes(groups, stage, widest), stage)
                 return
             except _OutOfMemory as failure:
                 assert failure.__cause__

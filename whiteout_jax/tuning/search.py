@@ -7,6 +7,7 @@ from typing import Protocol
 import numpy as np
 
 from whiteout_jax.tuning.grid_run import GridRun
+from whiteout_jax.tuning.ranking import best_first
 from whiteout_jax.tuning.scores import Scores
 
 _NARROWEST_CHUNK = 8
@@ -24,7 +25,7 @@ class Criterion:
         stage = -1 if epoch is None else scores.layout.stops.index(epoch)
         means = scores.arrays[self.metric][stage, among].astype(float).mean(1)
         merit = means if self.maximize else -means
-        order = np.lexsort((scores.arrays["loss"][stage, among].mean(1), -merit.round(6)))
+        order = best_first(-merit, scores.arrays["loss"][stage, among].mean(1))
         return among[order[~np.isnan(merit[order])]]
 
 

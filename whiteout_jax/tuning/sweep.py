@@ -1,4 +1,4 @@
-"""Cross-validates a model over a grid of settings: once, or prepared for many calls."""
+"""Cross-validates a model over a grid of settings."""
 
 import inspect
 from collections.abc import Mapping
@@ -15,11 +15,10 @@ from whiteout_jax.tuning.chunks import Shape
 from whiteout_jax.tuning.folds import Folds
 from whiteout_jax.tuning.grid_run import Callback
 from whiteout_jax.tuning.grids import Grid
-from whiteout_jax.tuning.prepared import PreparedSweep
 from whiteout_jax.tuning.result import SweepResult
 from whiteout_jax.tuning.runs import Call
 from whiteout_jax.tuning.search import Search
-from whiteout_jax.tuning.sweep_run import Arguments, SweepRun
+from whiteout_jax.tuning.sweep_run import Code, Request, SweepRun
 from whiteout_jax.tuning.training import Build, Optimizer
 
 
@@ -135,44 +134,8 @@ def sweep(
         >>> dict(result.scores.sizes), result.best.sigma2
         ({'sigma2': 2, 'seed': 1, 'fold': 4}, 0.1)
     """
-    arguments = Arguments(**locals())
-    return SweepRun(arguments, arguments.options()).run()
-
-
-def prepare_sweep(
-    build: Build, grid: Grid | Setting, x: Data, y: Data = None, **options: object
-) -> PreparedSweep:
-    """Traces and compiles a sweep, and returns a function that runs it any number of times.
-
-    `sweep` traces your code on every call, to see whether it has changed. A prepared sweep does
-    not, so a short one takes a fraction of the time. Like a function under `jax.jit`, it keeps
-    what the code computed when it was prepared. A call that needs a new program, as for another
-    number of rows, first checks that the code is still the same, and raises an error if it is not.
-
-    Args:
-        build: As for `sweep`.
-        grid: Settings like those of the later calls. The numbers that will vary should vary here.
-        x: Inputs of the shape that later calls will have.
-        y: Likewise, the targets.
-        **options: The other arguments of `sweep`. Nothing is trained or stored yet.
-
-    Returns:
-        A function that takes other settings, data, keys or epochs, and returns a `SweepResult`.
-
-    Examples:
-        >>> import numpy as np, optax, whiteout_jax as wj
-        >>> x = np.random.default_rng(0).normal(size=(32, 4))
-        >>> y = (x[:, 0] > 0).astype(int)
-        >>> def build(noise, rngs):
-        ...     return wj.MLP((4, 2), noise=noise, rngs=rngs)
-        >>> grid = wj.grid(wj.Whiteout, sigma2=[0.1, 100.0])
-        >>> run = wj.prepare_sweep(build, grid, x, y, optimizer=optax.sgd(0.5), epochs=50, key=0)
-        >>> run().best.sigma2
-        0.1
-        >>> run(wj.grid(wj.Whiteout, sigma2=[300.0, 0.2]), key=1, epochs=80).best.sigma2
-        0.2
-    """
-    return PreparedSweep(_bind(build, grid, x, y, **options))
+    arguments = locals()
+    return SweepRun(Code.picked_from(arguments), Request.picked_from(arguments)).run()
 
 
 def chunk_calls(shape: Shape, *args: object, **options: object) -> dict[str, Call]:
@@ -188,12 +151,7 @@ def chunk_calls(shape: Shape, *args: object, **options: object) -> dict[str, Cal
     Returns:
         By name: "_start", "_score", and "epochs" or, where Python drives the loop, its steps.
     """
-    arguments = _bind(*args, **options)
-    return {call.name: call for call in SweepRun(arguments, arguments.options()).calls(shape)}
-
-
-def _bind(*args: object, **options: object) -> Arguments:
-    """The arguments of `sweep`, with its defaults."""
     bound = inspect.signature(sweep).bind(*args, **options)
     bound.apply_defaults()
-    return Arguments(**bound.arguments)
+    run = SweepRun(Code.picked_from(bound.arguments), Request.picked_from(bound.arguments))
+    return {call.name: call for call in run.calls(shape)}
