@@ -3,8 +3,8 @@
     make gpu-report
     python scripts/gpu_report.py [--toy] [--out FILE]
 
-The tests, our sweeps and PyTorch's each get a process and a share of the time. So each has the whole
-GPU, and a failure or a slow compiler costs only its own cells. `--toy` is small enough for a CPU.
+The tests, our sweeps and those of PyTorch each get a process and a share of the time. So each has
+the whole GPU, and a failure or a slow compiler costs only its own cells. `--toy` suits a CPU.
 """
 
 import argparse
