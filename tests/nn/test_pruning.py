@@ -1,3 +1,4 @@
+import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -111,3 +112,20 @@ def test_compact_keeps_masks_survives_an_empty_model_and_refuses_mixing():
     np.testing.assert_allclose(wj.compact(empty)(X), empty(X), atol=1e-6)
     with pytest.raises(TypeError, match="each unit alone"):
         wj.compact(sequential(nnx.softmax))
+
+
+def test_a_fitted_linen_model_is_pruned_as_its_nnx_twin_and_its_zeros_stay():
+    twin = nnx.Sequential(*sequential().layers[::2])
+    params = {f"layers_{i}": nnx.to_pure_dict(nnx.state(a)) for i, a in enumerate(twin.layers)}
+    linen = nn.Sequential([nn.Dense(4), nn.Dense(2)])
+    shaking = optax.chain(optax.sgd(0.1), optax.add_noise(0.01, 0.0, key=0))
+    start = wj.fit((linen, {"params": params}), X, Y, optimizer=optax.sgd(0.0), epochs=1, key=0)
+    pruned = wj.prune(start.model, fraction=0.5)
+    trained = wj.fit(pruned, X, Y, optimizer=shaking, epochs=2, key=0).model
+    expected = zeros(wj.prune(twin, fraction=0.5))
+    for layer, is_zero in zip(trained.variables["params"].values(), expected, strict=True):
+        np.testing.assert_array_equal(layer["kernel"] == 0, is_zero)
+    assert list(wj.sparsity(trained).values()) == [is_zero.mean() for is_zero in expected]
+    assert not any(wj.sparsity(start.model).values())
+    with pytest.raises(ValueError, match="Give `fraction`"):
+        wj.prune(start.model, below=1.0)
