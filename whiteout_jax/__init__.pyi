@@ -54,6 +54,7 @@ from .study.tune import tune as tune
 from .train.constraints import max_norm as max_norm
 from .train.contrastive import ContrastiveDivergence as ContrastiveDivergence
 from .train.fit import fit as fit
+from .train.fit import prepare_fit as prepare_fit
 from .train.glm import fit_glm as fit_glm
 from .train.importance import feature_importance as feature_importance
 from .train.inference import predict_with_noise as predict_with_noise
@@ -66,5 +67,6 @@ from .tuning.grids import random_grid as random_grid
 from .tuning.rounds import adaptive_rounds as adaptive_rounds
 from .tuning.search import Alternating as Alternating
 from .tuning.search import Halving as Halving
+from .tuning.sweep import prepare_sweep as prepare_sweep
 from .tuning.sweep import sweep as sweep
 from .tuning.trials import map_trials as map_trials

@@ -10,10 +10,24 @@ from jax import Array
 
 from whiteout_jax.aliases import Data
 from whiteout_jax.nn.hook import NoisyMap
+from whiteout_jax.noise.base import Noise
+from whiteout_jax.noise.ops import Op
 from whiteout_jax.train import losses
 from whiteout_jax.train.batches import Batch, Rows
 from whiteout_jax.train.functional import Functional
+from whiteout_jax.train.inputs import Source
 from whiteout_jax.train.objectives import Objective, Supervised, check_inputs, evaluation_copy
+
+
+def skip_noise(model: nnx.Module) -> None:
+    """Makes each noisy layer count its calls and draw nothing, which is far quicker to trace."""
+
+    def plain(noise: Noise, key: Array, x: Array, w: Array, op: Op) -> Array:
+        return op(x, w)
+
+    for _, node in nnx.iter_modules(model):
+        if isinstance(node, NoisyMap):
+            node.tap = plain
 
 
 class TargetCheck:
@@ -48,6 +62,7 @@ class TargetCheck:
         return value
 
     def _call(self, model: nnx.Module, x: Data) -> Data:
+        """Calls the model, and notes whether a noisy layer's count of draws stood still."""
         hooks = [node for _, node in nnx.iter_modules(model) if isinstance(node, NoisyMap)]
         counts = [hook.rngs.count for hook in hooks if hook.rngs is not None]
         before = [count.get_value() for count in counts]
@@ -61,6 +76,13 @@ class TargetCheck:
         assert self._loss is not None
         return jax.eval_shape(self._loss, self._outputs, self._y).ndim
 
+    def source(self, source: Source) -> None:
+        """Checks rows in memory, or the first batch of a stream."""
+        if source.stream is None:
+            self.whole(source.rows, weighted=source.weighted)
+        else:
+            self.batch(source.rows)
+
     def whole(self, rows: Rows, *, weighted: bool = False) -> None:
         """Checks a whole data set, which unlike a single batch must have something to score."""
         self.batch(rows, weighted=weighted)
@@ -69,6 +91,7 @@ class TargetCheck:
             raise ValueError(f"Every label is {losses.IGNORED}, so no token counts.")
 
     def batch(self, rows: Rows, *, weighted: bool = False) -> None:
+        """Checks some rows. `weighted` says that the user gave weights, even if all are equal."""
         check_inputs(self._objective, rows.x)
         if self._loss is None:
             return
@@ -80,6 +103,7 @@ class TargetCheck:
         weight = np.asarray(rows.weight)
         if self._loss is losses.cross_entropy:
             losses.check_labels(self._outputs, rows.y, weight)
-        if (weighted or weight.min() < weight.max()) and self._loss_rank < weight.ndim:
+        weights_matter = weighted or weight.min() < weight.max()
+        if weights_matter and self._loss_rank < weight.ndim:
             unit = "row" if weight.ndim == 1 else "token"
             raise ValueError(f"With sample weights, the loss must give one value for each {unit}.")
