@@ -146,6 +146,9 @@ def restore_zeros(model: nnx.Module) -> None:
     They get no gradient and never reach an output, but an optimizer that mixes weights or adds
     noise of its own can still move them.
     """
+    if _is_functional(model):
+        _zero_functional(model)
+        return
     for layer in list_layers(model):
         if layer.pruned:
             layer.parameter[...] = layer.turn(layer.kernel)
