@@ -7,8 +7,9 @@ import whiteout_jax
 
 ORDER = [
     "aliases",
-    "noise",
     "data",
+    "programs",
+    "noise",
     "nn",
     "theory",
     "train",
@@ -24,7 +25,8 @@ def test_imports_run_one_way():
     package = Path(whiteout_jax.__file__).parent
     for path in set(package.rglob("*.py")) - {package / "__init__.py"}:
         own = ORDER.index(path.relative_to(package).parts[0].removesuffix(".py"))
-        imported = re.findall(r"^ *from whiteout_jax\.(\w+)", path.read_text(), re.MULTILINE)
+        source = path.read_text()
+        imported = re.findall(r"^ *from whiteout_jax\.(\w+)", source, re.MULTILINE)
         assert all(ORDER.index(name) <= own for name in imported), path
 
 

@@ -12,7 +12,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from whiteout_jax.noise import sampling
-from whiteout_jax.noise.ops import Bilinear, Op, as_op
+from whiteout_jax.noise.ops import Bilinear, Op, as_op, sharded_like_output
 
 Mode = Literal["additive", "multiplicative"]
 Number = float | Array
@@ -73,13 +73,18 @@ def _register(cls: type) -> None:
         leaves = [(jax.tree_util.GetAttrKey(name), getattr(noise, name)) for name in traced]
         return leaves, tuple(getattr(noise, name) for name in fixed)
 
+    def flatten_without_keys(noise: Any) -> tuple[list[Any], tuple[Any, ...]]:
+        leaves = [getattr(noise, name) for name in traced]
+        return leaves, tuple([getattr(noise, name) for name in fixed])
+
     def unflatten(structure: tuple[Any, ...], leaves: Any) -> Any:
         # Skips validation: gradients are negative, and JAX also unflattens placeholders.
         noise: Any = object.__new__(cls)
         vars(noise).update(zip(fixed + traced, (*structure, *leaves), strict=True))
         return noise
 
-    jax.tree_util.register_pytree_with_keys(cls, flatten, unflatten)
+    jax.tree_util.register_pytree_with_keys(cls, flatten, unflatten, flatten_without_keys)
+    cls._traced_fields = tuple(traced)  # type: ignore[attr-defined]
 
 
 @dataclass_transform(frozen_default=True, eq_default=False, field_specifiers=(static,))
@@ -95,16 +100,18 @@ class Noise:
     """
 
     drawn_per: ClassVar[str | None] = None
+    _traced_fields: ClassVar[tuple[str, ...]]
 
     def __init_subclass__(cls) -> None:
         dataclasses.dataclass(frozen=True, eq=False)(cls)
         _register(cls)
 
     def __post_init__(self) -> None:
-        for field in dataclasses.fields(self):  # type: ignore[arg-type]
-            value = getattr(self, field.name)
-            if isinstance(value, numbers.Real) and not field.metadata.get("static"):
-                object.__setattr__(self, field.name, float(value))
+        for name in self._traced_fields:
+            value = getattr(self, name)
+            # A grid may make many thousands of noises, and the second test is slow.
+            if type(value) is not float and isinstance(value, (int, numbers.Real)):
+                object.__setattr__(self, name, float(value))
         self.validate()
 
     def validate(self) -> None:
@@ -113,6 +120,8 @@ class Noise:
     def require(self, name: str, low: float = 0.0, high: float = math.inf) -> None:
         """Refuses a concrete value of the field `name` outside [low, high)."""
         value = getattr(self, name)
+        if type(value) is float and low <= value < high:
+            return
         if not isinstance(value, float | np.ndarray | jax.Array):
             raise TypeError(
                 f"{name} of {type(self).__name__} must be a number, not {value!r}. "
@@ -160,9 +169,7 @@ class Noise:
     def _noisy(self, key: Array, x: Array, w: Array, op: Op) -> Array:
         dtype = jnp.result_type(x, w, 1.0)
         x, w = (a if jnp.issubdtype(a.dtype, jnp.floating) else a.astype(dtype) for a in (x, w))
-        x, w, extra = self.perturb(key, x, w, op)
-        out = op(x, w)
-        return out if extra is None else out + extra.astype(out.dtype)
+        return sharded_like_output(_perturbed_output, x, w, op, self, key)
 
     def perturb(self, key: Array, x: Array, w: Array, op: Op) -> Perturbed:
         """Returns `(x, w, extra)`: the noisy output is `op(x, w) + extra`. `extra` may be None."""
@@ -198,12 +205,22 @@ class Noise:
     def variance(self, x: ArrayLike, w: ArrayLike, op: Op | Bilinear | None = None) -> Array:
         """The variance s² of each output, in a shape that broadcasts against the output."""
         x, w = widen(x), widen(w)
-        return self.variance_from_squares(x * x, w, as_op(op, w))
+        return sharded_like_output(_output_variance, x, w, as_op(op, w), self)
 
     def variance_from_squares(self, squares: Array, w: Array, op: Op) -> Array:
         """The same from the inputs' squares, or from their expected squares."""
         phi = self.phi(w)
         return op.precise(squares, phi) if self.multiplicative else op.total(squares, phi)
+
+
+def _perturbed_output(x: Array, w: Array, op: Op, noise: Noise, key: Array) -> Array:
+    x, w, extra = noise.perturb(key, x, w, op)
+    out = op(x, w)
+    return out if extra is None else out + extra.astype(out.dtype)
+
+
+def _output_variance(x: Array, w: Array, op: Op, noise: Noise) -> Array:
+    return noise.variance_from_squares(x * x, w, op)
 
 
 class GaussianNoise(Noise):

@@ -1,5 +1,6 @@
 """The recipe's network and optimizer, as functions of a setting."""
 
+import contextlib
 import functools
 import math
 from typing import TypedDict
@@ -13,6 +14,7 @@ from jax.typing import ArrayLike, DTypeLike
 from whiteout_jax.nn.mlp import MLP
 from whiteout_jax.noise import sampling
 from whiteout_jax.noise.base import Noise
+from whiteout_jax.programs.program import compiling_quickly
 from whiteout_jax.study.methods import weights_of, with_weight_decay
 from whiteout_jax.study.model import Layers, after_first_layer
 from whiteout_jax.train import losses
@@ -20,7 +22,8 @@ from whiteout_jax.train.batches import Batch
 from whiteout_jax.train.importance import squared_slopes
 from whiteout_jax.train.objectives import Supervised
 from whiteout_jax.tuning.relevance import spread_rows
-from whiteout_jax.tuning.training import Training
+from whiteout_jax.tuning.training import State, Training
+from whiteout_jax.tuning.trial import Run
 
 _FULL_BATCH_ROWS, _BATCH_ROWS = 640, 256
 _MEASURED_SLOPES = 2048  # Rows times outputs.
@@ -88,10 +91,30 @@ def schedule(rows: int, epochs: int) -> tuple[int, int | None]:
     return math.ceil(2 * epochs * math.sqrt(_BATCH_ROWS / rows)), _BATCH_ROWS
 
 
+class _Training(Training):
+    """Compiles quickly the programs that would take longer to compile than to run.
+
+    Those are initialising, scoring, and training a linear model on a table that is one batch.
+    """
+
+    def start(self, run: Run, weights: nnx.State | None) -> State:
+        with compiling_quickly():
+            return super().start(run, weights)
+
+    def advance(self, run: Run, state: State, first: int, last: int) -> State:
+        is_brief = self.batch_size is None and len(state.params["layers"]) == 1
+        with compiling_quickly() if is_brief else contextlib.nullcontext():
+            return super().advance(run, state, first, last)
+
+    def measure(self, run: Run, state: State) -> dict[str, Array]:
+        with compiling_quickly():
+            return super().measure(run, state)
+
+
 def training(classifies: bool, batch_size: int | None, *, pure: bool) -> Training:
     """The work of one fit, for the runner."""
     loss = losses.cross_entropy if classifies else losses.squared_error
-    return Training(
+    return _Training(
         build,
         optimizer,
         Supervised(loss),

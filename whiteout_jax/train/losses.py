@@ -12,6 +12,7 @@ from whiteout_jax.noise.base import widen
 
 Loss = Callable[[Any, Any], Array]
 IGNORED = -100  # The label of a token that does not count, as in PyTorch.
+_FEW_CLASSES = 8
 
 
 def is_binary(outputs: Any, y: Any) -> bool:
@@ -39,6 +40,22 @@ def classes_first(outputs: Array, y: Array) -> Array:
     return jnp.stack([jnp.zeros_like(logit), logit])
 
 
+def _softmax(logits: Array) -> Array:
+    """Over the first axis. For a few classes, a GPU does it in one kernel instead of three."""
+
+    def usual(logits: Array) -> Array:
+        return jax.nn.softmax(logits, 0)
+
+    def by_differences(logits: Array) -> Array:
+        # A class that is ruled out, at -inf, would otherwise differ from itself by NaN.
+        logits = jnp.maximum(logits, jnp.finfo(logits.dtype).min)
+        return 1 / jnp.exp(logits[:, None] - logits).sum(0)
+
+    if len(logits) > _FEW_CLASSES:
+        return usual(logits)
+    return jax.lax.platform_dependent(logits, cuda=by_differences, default=usual)
+
+
 @jax.custom_jvp
 def _softmax_loss(logits: Array, shares: Array) -> Array:
     return jax.nn.logsumexp(logits, 0) - jnp.where(shares == 0, 0, shares * logits).sum(0)
@@ -47,7 +64,7 @@ def _softmax_loss(logits: Array, shares: Array) -> Array:
 @_softmax_loss.defjvp
 def _softmax_loss_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
     logits, shares = primals
-    slope = (jax.nn.softmax(logits, 0) - shares) * tangents[0] - logits * tangents[1]
+    slope = (_softmax(logits) - shares) * tangents[0] - logits * tangents[1]
     return _softmax_loss(logits, shares), slope.sum(0)
 
 
@@ -135,7 +152,7 @@ class WeightedSum(NamedTuple):
 def weights_for(values: Array, outputs: Any, y: Any, weight: Array) -> Array:
     """The weights of a loss's or a metric's values, which are zero for ignored tokens."""
     if 0 < jnp.ndim(values) < weight.ndim:  # One value for a row whose tokens are masked.
-        return weight.reshape(len(weight), -1).max(1)
+        return weight.max(tuple(range(1, weight.ndim)))
     for_each_token = jnp.ndim(values) == 0 or values.shape == getattr(y, "shape", None)
     if not (for_each_token and labels_tokens(outputs, y)):
         return weight
@@ -148,7 +165,7 @@ def _one_for_each(values: Array, weight: Array) -> Array:
             f"A loss or metric must give a scalar or a value for each of the {len(weight)} rows, "
             f"or for each weighted token, not shape {values.shape}."
         )
-    return widen(values).reshape(*weight.shape, -1).mean(-1)
+    return widen(values).mean(range(weight.ndim, values.ndim))
 
 
 def weighted_sum(values: Array, weight: Array) -> WeightedSum:

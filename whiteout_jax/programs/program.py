@@ -20,7 +20,8 @@ from jax.stages import Compiled, Lowered, Wrapped
 from jax.tree_util import PyTreeDef
 
 from whiteout_jax.aliases import PyTree
-from whiteout_jax.train.traces import Fingerprint, Outline, on_cpu
+from whiteout_jax.programs.layouts import rearranged
+from whiteout_jax.programs.traces import Fingerprint, Outline, on_cpu
 
 Result = TypeVar("Result")
 Option = tuple[str, str | int]
@@ -33,20 +34,22 @@ _FUSE_SINGLE_PRODUCTS = (
 _OLDER_CODE_GENERATOR = ("xla_cpu_use_fusion_emitters", False)
 _LESS_OPTIMISATION = {
     "xla_cpu_parallel_codegen_split_count": 1,
-    "xla_backend_optimization_level": 1,
     "xla_llvm_disable_expensive_passes": True,
 }
-_quickly = contextvars.ContextVar("compiling_quickly", default=False)
+_level: contextvars.ContextVar[int | None] = contextvars.ContextVar("level", default=None)
 
 
 @contextlib.contextmanager
-def compiling_quickly() -> Iterator[None]:
-    """On a CPU, programs traced within this compile in half the time, and run a fifth slower."""
-    token = _quickly.set(True)
+def compiling_quickly(level: int = 1) -> Iterator[None]:
+    """On a CPU, programs traced within this compile in half the time, and run a fifth slower.
+
+    At level 0 they compile in a tenth of the time, which suits a program that runs just once.
+    """
+    token = _level.set(level)
     try:
         yield
     finally:
-        _quickly.reset(token)
+        _level.reset(token)
 
 
 @functools.cache
@@ -64,11 +67,11 @@ class _CpuOptions:
     """What decides the compiler's options on a CPU, beside the program itself."""
 
     one_core: bool
-    quickly: bool
+    level: int | None
 
     def for_program(self, outline: Outline) -> dict[str, str | int]:
         skipped: list[str] = []
-        options: dict[str, str | int] = {}
+        options: dict[str, str | int] = {"xla_cpu_prefer_vector_width": 512}  # If it has such.
         if outline.longest_sum <= _LONGEST_PLAIN_SUM and not outline.convolves:
             # XLA otherwise copies out the operands of every small sum, to add them up as a tree.
             skipped.append("tree_reduction_rewriter")
@@ -78,8 +81,8 @@ class _CpuOptions:
             skipped.append("cpu-parallel-task-assigner")
         if skipped:
             options["xla_disable_hlo_passes"] = ",".join(skipped)
-        if self.quickly:
-            options.update(_LESS_OPTIMISATION)
+        if self.level is not None:
+            options.update(_LESS_OPTIMISATION, xla_backend_optimization_level=self.level)
             if _accepts(_OLDER_CODE_GENERATOR):
                 options.update([_OLDER_CODE_GENERATOR])
         return options
@@ -94,8 +97,13 @@ class _Trace:
 
 
 @functools.lru_cache(64)
-def _jitted(trace: _Trace, donated: int, cpu_options: _CpuOptions | None) -> Wrapped:
-    replay = jax_core.jaxpr_as_fun(trace.jaxpr)
+def _jitted(
+    trace: _Trace, donated: int, cpu_options: _CpuOptions | None, rearrange: bool
+) -> Wrapped:
+    if rearrange:
+        replay = rearranged(trace.jaxpr, on_cpu=cpu_options is not None)
+    else:
+        replay = jax_core.jaxpr_as_fun(trace.jaxpr)
 
     def program(*leaves: jax.Array) -> list[jax.Array]:
         return replay(*leaves)
@@ -117,6 +125,7 @@ class Program(Generic[Result]):
             always compute the same, so wrap a user's function in a new closure for each call.
         donate_first: Whether the first argument's buffers may be reused for the result.
         one_core: Whether other threads keep the other cores busy, so loops should not be split.
+        rearrange: Whether it trains small models, whose arrays are best laid out by `rearranged`.
         nested: Whether it may be called under another transform. JAX then refuses any options.
         inspect: Sees each executable before its first run, and may refuse it.
     """
@@ -127,11 +136,12 @@ class Program(Generic[Result]):
         *,
         donate_first: bool = False,
         one_core: bool = False,
+        rearrange: bool = False,
         nested: bool = False,
         inspect: Callable[[Compiled], None] | None = None,
     ) -> None:
         self._function, self._donate_first, self._inspect = function, donate_first, inspect
-        self._one_core, self._nested = one_core, nested
+        self._one_core, self._rearrange, self._nested = one_core, rearrange, nested
         self._ready: dict[Hashable, tuple[Wrapped, PyTreeDef]] = {}
         self._lock = threading.Lock()
 
@@ -160,8 +170,8 @@ class Program(Generic[Result]):
         donated = len(jax.tree.leaves(args[0])) if self._donate_first else 0
         cpu_options = None
         if on_cpu() and not self._nested:
-            cpu_options = _CpuOptions(self._one_core, _quickly.get())
-        return _jitted(trace, donated, cpu_options), traced.out_tree
+            cpu_options = _CpuOptions(self._one_core, _level.get())
+        return _jitted(trace, donated, cpu_options, self._rearrange), traced.out_tree
 
 
 def clear_programs() -> None:
