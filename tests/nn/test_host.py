@@ -8,6 +8,7 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 from flax import nnx
 from jax._src import xla_bridge
@@ -64,6 +65,18 @@ def test_a_layer_is_measured_whatever_the_model_returns():
             return types.SimpleNamespace(logits=self.layer(x))
 
     assert list(wj.calibrate(Boxed(), X)(0.1)) == ["layer"]
+
+
+def test_fits_and_stored_sweeps_need_no_cpu_backend(no_cpu_backend, tmp_path):
+    def build(noise, rngs):
+        return wj.MLP((3, 1), noise=noise, rngs=rngs)
+
+    options = {"optimizer": optax.sgd(0.1), "epochs": 2, "validation": (X, X[:, 0]), "key": 0}
+    result = wj.sweep(
+        build, [wj.Jitter(0.1)], X, X[:, 0], directory=tmp_path, keep_models=True, **options
+    )
+    assert np.isfinite(result.best_score)
+    assert wj.fit(result.model(), X, X[:, 0], **options).epoch == 2
 
 
 def test_no_module_calls_back_through_jax_or_asks_for_cpu_devices():

@@ -1,5 +1,6 @@
 """A prepared fit gives what `fit` gives, traces only when it must, and is never stale."""
 
+import collections
 import dataclasses
 import functools
 import sys
@@ -11,6 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+import pandas as pd
 import pytest
 from flax import nnx
 
@@ -31,6 +33,12 @@ def traces(monkeypatch):
     return seen
 
 
+class Head(nn.Module):
+    @nn.compact
+    def __call__(self, x):
+        return nn.Dense(3)(x)
+
+
 def outcome(run):
     return nnx.to_pure_dict(nnx.state(run.model)), run.history
 
@@ -39,7 +47,7 @@ def outcome(run):
 def test_new_values_give_the_plain_fit_with_no_new_trace(kind, blobs, traces):
     def build(sigma2, seed):
         if kind == "linen":
-            return wj.convert_linen(nn.Dense(3), wj.Whiteout(sigma2))
+            return wj.convert_linen(Head(), wj.Whiteout(sigma2))
         return wj.convert(
             nnx.Linear(6, 3, rngs=nnx.Rngs(seed)), wj.Whiteout(sigma2), rngs=nnx.Rngs(0)
         )
@@ -96,6 +104,8 @@ def changes():
     items, table, space, slotted = [1], {"a": {"b": 1}}, types.SimpleNamespace(a=1), Slotted()
     teacher, rate, slotted.rate, config.rate = nnx.Linear(1, 1, rngs=nnx.Rngs(0)), 1, 1, 1
 
+    queue, series = collections.deque(), pd.Series([1.0])
+
     def rebind():
         nonlocal rate
         rate += 1
@@ -106,6 +116,8 @@ def changes():
     yield lambda: slotted, lambda: setattr(slotted, "rate", 2)
     yield lambda: slotted, lambda: setattr(Slotted, "default", Slotted.default + 1)
     yield lambda: [config.rate for _ in "nested"], lambda: setattr(config, "rate", 2)
+    yield lambda: queue, lambda: queue.append(1)
+    yield lambda: series, lambda: series.__setitem__(0, 2.0)
     yield teacher.__call__, lambda: teacher.kernel.set_value(jnp.zeros((1, 1)))
     yield optax.adam(lambda step: rate), rebind
     yield jax.tree.structure(wj.scheduled(wj.Whiteout(), lam=lambda step: rate)), rebind

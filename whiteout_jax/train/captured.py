@@ -4,6 +4,7 @@
 variables had then. A prepared fit compares these records instead, and traces again on a change.
 """
 
+import collections
 import contextlib
 import dataclasses
 import functools
@@ -90,8 +91,6 @@ def captured_by_model(model: nnx.Module, variables: nnx.State, *others: object) 
 
 def _parts(node: object) -> tuple[object, list[object]]:
     """What to compare of an object itself, and the objects that it refers to."""
-    if isinstance(node, np.ndarray) and node.dtype.kind in "biuf":
-        return storage.digest(node), []
     if isinstance(node, jax.Array | types.ModuleType):
         return _Identity(node), []
     if isinstance(node, FlaxId):  # A serial number, which each new Linen module gets.
@@ -99,9 +98,9 @@ def _parts(node: object) -> tuple[object, list[object]]:
     if isinstance(node, FrozenDict):  # Reading a value would wrap it in a new object.
         return type(node), [node.unfreeze()]
     if isinstance(node, dict | types.MappingProxyType):
-        return type(node), [*node.keys(), *node.values()]
-    if isinstance(node, list | tuple | set | frozenset):
-        return type(node), list(node)
+        return type(node), [*node.keys(), *node.values(), *_of_subclass(node)]
+    if isinstance(node, list | tuple | set | frozenset | collections.deque):
+        return type(node), [*node, *_of_subclass(node)]
     if isinstance(node, types.FunctionType):
         return node.__code__, _read_by_function(node)
     if isinstance(node, types.MethodType):
@@ -117,12 +116,30 @@ def _parts(node: object) -> tuple[object, list[object]]:
     if isinstance(node, type):
         own_classes = [cls for cls in node.__mro__ if not _is_library(cls.__module__)]
         return node, [_members(cls) for cls in own_classes]
-    if isinstance(node, np.ndarray):
-        return _Identity(node), [node.tobytes()]
+    if hasattr(type(node), "__array__") and not isinstance(node, nnx.Variable):
+        return _contents(node), []
     if dataclasses.is_dataclass(node):
         fields = [getattr(node, field.name, None) for field in dataclasses.fields(node)]
         return type(node), [type(node), *fields, getattr(node, "__dict__", None)]
     return _Identity(node), [type(node), *_attributes(node)]
+
+
+def _of_subclass(container: object) -> list[object]:
+    """A container's own class and attributes, which a subclass may have added."""
+    if type(container).__module__ == "builtins":
+        return []
+    return [type(container), getattr(container, "__dict__", None)]
+
+
+def _contents(array_like: object) -> object:
+    """Names the values in a NumPy array, a data frame or a tensor, which can change in place."""
+    try:
+        array = np.asarray(array_like)
+    except (TypeError, ValueError, RuntimeError):  # Such as a tensor on a GPU.
+        return object()
+    if array.dtype.kind in "biuf":
+        return storage.digest(array)
+    return array.dtype, repr(array.tolist())
 
 
 def _is_library(module_name: str) -> bool:
@@ -158,6 +175,7 @@ def _read_by_function(function: types.FunctionType) -> list[object]:
         return values
     names = sorted(set(_names_in(function.__code__)))
     values += _named(function.__globals__, names)
+    values += _named(sys.modules, names)  # The function may import a module in its own body.
     # The function may read `config.RATE` from a module of its user's, or `project.config.RATE`.
     followed: set[int] = set()
     for value in values:  # The list grows as modules are met.

@@ -117,8 +117,8 @@ def prepare_fit(
     A later call may bring another key, other weights, other values of the noise, other data of the
     same shapes and another number of epochs. Any other change is noticed and traced again: another
     kind of model or noise, other shapes, JAX's settings, or a new value of a variable that your
-    functions or your model read. Only what they read from outside Python, such as a file, the
-    clock or a random generator, keeps the value that it had in the trace.
+    functions or your model read. What they read from a file, the environment, the clock or a
+    random generator keeps the value that it had in the trace. The manual has the whole list.
 
     Args:
         optimizer: An optax optimizer.
