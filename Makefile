@@ -18,6 +18,7 @@ CROSS_SECTION := -q -p no:cacheprovider -o faulthandler_timeout=120 \
 	tests/train/test_any_model.py::test_a_linen_wrapper_is_swept_stored_and_resumed \
 	'tests/train/test_any_model.py::test_a_schedule_advances_once_for_each_optimizer_step[recurrent]' \
 	'tests/tuning/test_sweep.py::test_a_member_equals_the_same_fit_alone[build-15]' \
+	tests/programs \
 	tests/tuning/test_sweep.py::test_a_convolution_is_stepped_from_python_and_equals_its_fit
 
 .PHONY: demo install test oldest-jax newest-jax lint docs gpu-kit gpu-report check-cuda

@@ -5,7 +5,7 @@ import functools
 import inspect
 import types
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -16,20 +16,27 @@ from whiteout_jax.aliases import PyTree
 from whiteout_jax.noise import meshes
 from whiteout_jax.noise.ops import Bilinear, Op
 
+if TYPE_CHECKING:  # Linen is slow to import, and most users never need it.
+    from flax import linen, nnx
+
+Embed: TypeAlias = "nnx.Embed | linen.Embed"
+ConvTranspose: TypeAlias = "nnx.ConvTranspose | linen.ConvTranspose"
 Call = tuple[Array, Array, Op]
 Adapter = Callable[..., Call]
 _PAD_MODES = {"CAUSAL": "constant", "CIRCULAR": "wrap", "REFLECT": "reflect"}
 
 
 def _op(
-    apply: Callable[..., Array], options: dict[str, object], **axes: tuple[int, ...]
-) -> dict[str, Any]:
-    wide = {name: value for name, value in options.items() if name != "preferred_element_type"}
-    return {
-        "apply": functools.partial(apply, **options),
-        "wide": functools.partial(_for_any_batch, apply, **wide),
-        **axes,
-    }
+    apply: Callable[..., Array],
+    options: dict[str, object],
+    example_axes: tuple[int, ...],
+    input_axes: tuple[int, ...],
+    kind: type[Op] = Op,
+) -> Op:
+    """The `Op` of `apply(x, w, **options)`. Its wide form does not round its result."""
+    unrounded = {name: value for name, value in options.items() if name != "preferred_element_type"}
+    wide = functools.partial(_for_any_batch, apply, **unrounded)
+    return kind(functools.partial(apply, **options), example_axes, input_axes, wide)
 
 
 def _for_any_batch(apply: Callable[..., Array], x: Array, w: Array, /, **options: PyTree) -> Array:
@@ -63,13 +70,14 @@ def dot_general(
     **options: object,
 ) -> Call:
     (x_summed, w_summed), (x_batch, _) = dimension_numbers
-    fields = _op(
+    op = _op(
         lambda x, w, **options: plain(x, w, dimension_numbers, **options),
         options,
         example_axes=tuple(a for a in range(x.ndim) if a not in (*x_summed, *x_batch)),
         input_axes=tuple(w_summed),
+        kind=Op if x_batch else _Contraction,
     )
-    return x, w, (Op if x_batch else _Contraction)(**fields)
+    return x, w, op
 
 
 def einsum(
@@ -77,13 +85,13 @@ def einsum(
 ) -> Call:
     operands, out, _ = opt_einsum.parser.parse_einsum_input((equation, x, w))
     x_axes, w_axes = operands.split(",")
-    fields = _op(
+    op = _op(
         lambda x, w, **options: plain(equation, x, w, **options),
         options,
         example_axes=tuple(i for i, a in enumerate(x_axes) if a in out and a not in w_axes),
         input_axes=tuple(i for i, a in enumerate(w_axes) if a not in out),
     )
-    return x, w, Op(**fields)
+    return x, w, op
 
 
 @dataclasses.dataclass(frozen=True)
@@ -96,7 +104,7 @@ class Convolution:
     pad_mode: str | None
 
     @classmethod
-    def of(cls, layer: Any) -> "Convolution":
+    def of(cls, layer: "nnx.Conv | linen.Conv") -> "Convolution":
         return cls(_PAD_MODES.get(layer.padding) if isinstance(layer.padding, str) else None)
 
     def __call__(
@@ -106,21 +114,26 @@ class Convolution:
         w: Array,
         *args: object,
         mask: Array | None = None,
-        **options: Any,
+        **options: PyTree,
     ) -> Call:
-        reaches = [(k - 1) * d for k, d in zip(w.shape[:-2], options["rhs_dilation"], strict=True)]
-        pads = [(r, 0) if self.pad_mode == "constant" else (r // 2, r - r // 2) for r in reaches]
+        pads = []
+        for size, dilation in zip(w.shape[:-2], options["rhs_dilation"], strict=True):
+            reach = (size - 1) * dilation
+            before = (
+                reach if self.pad_mode == "constant" else reach // 2
+            )  # Causal zeros come first.
+            pads.append((before, reach - before))
         if self.pad_mode:
-            inner = [slice(low, x.shape[1 + i] - high) for i, (low, high) in enumerate(pads)]
-            x = x[:, *inner]
+            lengths = zip(pads, x.shape[1:-1], strict=True)
+            x = x[:, *(slice(before, length - after) for (before, after), length in lengths)]
 
         def apply(x: Array, w: Array, **options: object) -> Array:
             if self.pad_mode:
                 x = jnp.pad(x, [(0, 0), *pads, (0, 0)], mode=self.pad_mode)
             return plain(x, w if mask is None else jnp.where(mask != 0, w, 0), *args, **options)
 
-        fields = _op(apply, options, example_axes=(0,), input_axes=tuple(range(w.ndim - 1)))
-        return x, w, Op(**fields)
+        op = _op(apply, options, example_axes=(0,), input_axes=tuple(range(w.ndim - 1)))
+        return x, w, op
 
 
 def general_axes(inputs: int, units: int) -> tuple[tuple[int, ...], tuple[int, ...]]:
@@ -159,12 +172,12 @@ def _on_weights(method: Callable[..., Array], layer: object, **changes: object) 
     return apply
 
 
-def _table(layer: Any) -> Array:
+def _table(layer: Embed) -> Array:
     table = layer.embedding[...]
     return table if layer.dtype is None else table.astype(layer.dtype)
 
 
-def lookup(method: Callable[..., Array], layer: object, ids: Array, **options: object) -> Call:
+def lookup(method: Callable[..., Array], layer: Embed, ids: Array, **options: object) -> Call:
     """An embedding's look-up. Each output has one connection, whose input is 1."""
     rows = _on_weights(functools.partial(inspect.unwrap(method), **options), layer)
     table = _table(layer)
@@ -172,20 +185,22 @@ def lookup(method: Callable[..., Array], layer: object, ids: Array, **options: o
     return ones, table, Op(lambda x, w: x * rows(jnp.asarray(ids), w), input_axes=())
 
 
-def attend(method: Callable[..., Array], layer: Any, query: Array, **options: object) -> Call:
+def attend(method: Callable[..., Array], layer: Embed, query: Array, **options: object) -> Call:
     """An embedding's tied head, `query @ table.T`."""
 
     def apply(x: Array, w: Array, **options: object) -> Array:
         return _on_weights(functools.partial(inspect.unwrap(method), **options), layer)(x, w)
 
     query = jnp.asarray(query, layer.dtype)
-    fields = _op(apply, options, example_axes=tuple(range(query.ndim - 1)), input_axes=(1,))
-    return query, _table(layer), Op(**fields)
+    op = _op(apply, options, example_axes=tuple(range(query.ndim - 1)), input_axes=(1,))
+    return query, _table(layer), op
 
 
-def transposed_convolution(method: Callable[..., Array], layer: Any, x: Array, w: Array) -> Call:
+def transposed_convolution(
+    method: Callable[..., Array], layer: ConvTranspose, x: Array, w: Array
+) -> Call:
     """A transposed convolution without its bias."""
-    plain = {"use_bias": False, "bias": None, "mask": None}
+    plain: dict[str, object] = {"use_bias": False, "bias": None, "mask": None}
     if layer.mask is not None:  # Scales the weights once, and then only silences connections.
         w, plain["mask"] = (w * layer.mask).astype(w.dtype), layer.mask != 0
     inputs = transposed_axes(layer)[0][0] % w.ndim

@@ -3,7 +3,8 @@
 import dataclasses
 import math
 import numbers
-from typing import Any, ClassVar, Literal, Self, dataclass_transform
+from collections.abc import Iterable
+from typing import ClassVar, Literal, Self, TypeVar, cast, dataclass_transform
 
 import jax
 import jax.numpy as jnp
@@ -11,20 +12,26 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
+from whiteout_jax.aliases import PyTree
 from whiteout_jax.noise import sampling
 from whiteout_jax.noise.ops import Bilinear, Op, as_op, sharded_like_output
 
 Mode = Literal["additive", "multiplicative"]
 Number = float | Array
 Perturbed = tuple[Array, Array, Array | None]
+Value = TypeVar("Value")
+StaticValues = tuple[object, ...]
 
 
-def static(default: Any = dataclasses.MISSING, *, kw_only: bool = False) -> Any:
+def static(default: Value = dataclasses.MISSING, *, kw_only: bool = False) -> Value:  # type: ignore[assignment]
     """Marks a field of a noise as structure, not a number: each value compiles separately.
 
     Args:
         default: The field's default value, if it has one.
         kw_only: Whether it must be given by name.
+
+    Returns:
+        A dataclass field, to assign in the body of the class.
 
     Examples:
         >>> class Rounded(Noise):
@@ -42,10 +49,11 @@ def widen(values: ArrayLike) -> Array:
     return values.astype(jnp.promote_types(values.dtype, jnp.float32))
 
 
+@jax.jit(inline=True)
 def safe_sqrt(variance: Array) -> Array:
     """The square root, with gradient zero at zero. A NaN stays a NaN."""
-    silent = variance <= 0
-    return jnp.where(silent, 0, jnp.sqrt(jnp.where(silent, 1, variance)))
+    is_zero = variance <= 0
+    return jnp.where(is_zero, 0, jnp.sqrt(jnp.where(is_zero, 1, variance)))
 
 
 @jax.custom_jvp
@@ -59,32 +67,34 @@ def _scale_each_jvp(
     primals: tuple[Array, Array], tangents: tuple[Array, Array]
 ) -> tuple[Array, Array]:
     variance, draws = primals
-    silent = variance <= 0
-    slope = jnp.where(silent, 0, draws) / (2 * jnp.sqrt(jnp.where(silent, 1, variance)))
+    is_zero = variance <= 0
+    slope = jnp.where(is_zero, 0, draws) / (2 * jnp.sqrt(jnp.where(is_zero, 1, variance)))
     return 2 * variance * slope, slope * tangents[0]  # The draws have no gradient.
 
 
-def _register(cls: type) -> None:
-    fields = dataclasses.fields(cls)
+def _register(cls: type["Noise"]) -> None:
+    """Makes a class of noise a pytree, whose leaves are the fields that are not static."""
+    fields = dataclasses.fields(cast(type, cls))
     fixed = [field.name for field in fields if field.metadata.get("static")]
     traced = [field.name for field in fields if field.name not in fixed]
+    keys = [jax.tree_util.GetAttrKey(name) for name in traced]
 
-    def flatten(noise: Any) -> tuple[list[tuple[Any, Any]], tuple[Any, ...]]:
-        leaves = [(jax.tree_util.GetAttrKey(name), getattr(noise, name)) for name in traced]
-        return leaves, tuple(getattr(noise, name) for name in fixed)
+    def flatten(noise: Noise) -> tuple[list[PyTree], StaticValues]:
+        children = [getattr(noise, name) for name in traced]
+        return children, tuple([getattr(noise, name) for name in fixed])
 
-    def flatten_without_keys(noise: Any) -> tuple[list[Any], tuple[Any, ...]]:
-        leaves = [getattr(noise, name) for name in traced]
-        return leaves, tuple([getattr(noise, name) for name in fixed])
+    def flatten_with_keys(noise: Noise) -> tuple[list[tuple[object, PyTree]], StaticValues]:
+        children, static_values = flatten(noise)
+        return list(zip(keys, children, strict=True)), static_values
 
-    def unflatten(structure: tuple[Any, ...], leaves: Any) -> Any:
+    def unflatten(static_values: StaticValues, children: Iterable[PyTree]) -> Noise:
         # Skips validation: gradients are negative, and JAX also unflattens placeholders.
-        noise: Any = object.__new__(cls)
-        vars(noise).update(zip(fixed + traced, (*structure, *leaves), strict=True))
+        noise = object.__new__(cls)
+        vars(noise).update(zip(fixed + traced, (*static_values, *children), strict=True))
         return noise
 
-    jax.tree_util.register_pytree_with_keys(cls, flatten, unflatten, flatten_without_keys)
-    cls._traced_fields = tuple(traced)  # type: ignore[attr-defined]
+    jax.tree_util.register_pytree_with_keys(cls, flatten_with_keys, unflatten, flatten)
+    cls._traced_fields = tuple(traced)
 
 
 @dataclass_transform(frozen_default=True, eq_default=False, field_specifiers=(static,))
@@ -97,6 +107,15 @@ class Noise:
     Attributes:
         drawn_per: "connection" if the outputs' noises are uncorrelated, or "input" if one draw
             per input reaches all units. Theory that needs the covariance refuses any other.
+
+    Examples:
+        >>> class Blur(Noise):
+        ...     scale: float
+        ...
+        ...     def perturb(self, key, x, w, op):
+        ...         return x + self.scale * jax.random.normal(key, x.shape), w, None
+        >>> Blur(0.1)(jax.random.key(0), jnp.ones((5, 3)), jnp.ones((3, 2))).shape
+        (5, 2)
     """
 
     drawn_per: ClassVar[str | None] = None
@@ -136,14 +155,14 @@ class Noise:
                 f"{name} of {type(self).__name__} must lie in [{low:g}, {high:g}), not {value}."
             )
 
-    def replace(self, **changes: Any) -> Self:
+    def replace(self, **changes: object) -> Self:
         """A copy with some settings changed."""
         return dataclasses.replace(self, **changes)  # type: ignore[type-var]
 
     def __eq__(self, other: object) -> bool:
-        shape: Any
-        (mine, shape), (theirs, other_shape) = jax.tree.flatten(self), jax.tree.flatten(other)
-        return shape == other_shape and all(map(np.array_equal, mine, theirs))
+        if jax.tree.structure(self) != jax.tree.structure(other):  # type: ignore[operator]
+            return False
+        return all(map(np.array_equal, jax.tree.leaves(self), jax.tree.leaves(other)))
 
     def __hash__(self) -> int:
         return hash(jax.tree.structure(self))
@@ -157,7 +176,18 @@ class Noise:
         *,
         deterministic: bool | Array = False,
     ) -> Array:
-        """A noisy `op(x, w)`, by default `x @ w`; the plain one if `deterministic`."""
+        """The linear map with this noise in it.
+
+        Args:
+            key: Decides the draws.
+            x: The inputs: for the default map, examples x inputs.
+            w: The weights: for the default map, inputs x units.
+            op: The map `op(x, w)`, by default `x @ w`.
+            deterministic: Whether to leave the noise out, as in evaluation. It may be traced.
+
+        Returns:
+            An array of the shape of `op(x, w)`.
+        """
         x, w = jnp.asarray(x), jnp.asarray(w)
         op = as_op(op, w)
         try:
@@ -168,7 +198,8 @@ class Noise:
 
     def _noisy(self, key: Array, x: Array, w: Array, op: Op) -> Array:
         dtype = jnp.result_type(x, w, 1.0)
-        x, w = (a if jnp.issubdtype(a.dtype, jnp.floating) else a.astype(dtype) for a in (x, w))
+        x = x if jnp.issubdtype(x.dtype, jnp.floating) else x.astype(dtype)
+        w = w if jnp.issubdtype(w.dtype, jnp.floating) else w.astype(dtype)
         return sharded_like_output(_perturbed_output, x, w, op, self, key)
 
     def perturb(self, key: Array, x: Array, w: Array, op: Op) -> Perturbed:

@@ -118,5 +118,10 @@ def normal_quantile(centred: Array) -> Array:
 
 def normal(key: Array, shape: Sequence[int], dtype: DTypeLike = jnp.float32) -> Array:
     """Standard normal draws, from 2^24 equally likely quantiles (the largest is 5.4)."""
-    odd = (lax.bitcast_convert_type(_bits(key, tuple(shape)), jnp.int32) >> 7) | 1
+    return _normal(key, tuple(shape), dtype)
+
+
+@jax.jit(static_argnums=(1, 2), inline=True)
+def _normal(key: Array, shape: tuple[int, ...], dtype: DTypeLike) -> Array:
+    odd = (lax.bitcast_convert_type(_bits(key, shape), jnp.int32) >> 7) | 1
     return normal_quantile(odd.astype(jnp.float32) * 2.0**-24).astype(dtype)

@@ -42,6 +42,7 @@ def _phi_jvp(primals: tuple[Array, ...], tangents: tuple[Array, ...]) -> tuple[A
 _phi.defjvp(_phi_jvp, symbolic_zeros=True)
 
 
+@jax.jit(inline=True)
 def whiteout_phi(w: Array, sigma2: Number, lam: Number, gamma: Number, eps: Number) -> Array:
     """w² (σ² (w² + eps²)^(-γ/2) + λ)."""
     w = widen(w)
@@ -58,6 +59,7 @@ def _measure(sizes: Array, gamma: Number, eps: Number) -> tuple[Array, Array]:
     return powers, (powers.mean() + _TINY) ** (gamma / (2 - gamma))
 
 
+@jax.jit(inline=True)
 def relative_phi(w: Array, sigma2: Number, lam: Number, gamma: Number, eps: Number) -> Array:
     """w² (σ² (|w| / M)^-γ + λ), for the typical size M. It grows as the square of a rescaling."""
     w = widen(w)
@@ -99,7 +101,7 @@ class Whiteout(GaussianNoise):
         eps: Weights within this of zero get a smoothed, finite variance.
         relative: Measures each weight against its layer's typical size, M = mean(|w|^q)^(1/q) with
             q = 2 - γ, so the variance is σ²(|w|/M)^-γ + λ. In multiplicative mode, rescaling a
-            layer then leaves its noise as loud as it was.
+            layer then leaves the ratio of its noise to its signal unchanged.
 
     Examples:
         >>> noise = Whiteout(sigma2=0.5, lam=0.25)

@@ -17,11 +17,10 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from whiteout_jax.programs import pooling, products
-from whiteout_jax.programs.traces import Jaxpr, equations
+from whiteout_jax.programs.traces import Atom, Jaxpr, body_of, dtype_of, equations, shape_of
 from whiteout_jax.programs.values import Order, Value, usual_order
 
 Equation = jax_core.JaxprEqn
-Atom = jax_core.Var | jax_core.Literal
 
 _ELEMENTWISE = frozenset({
     "abs", "add", "add_any", "and", "clamp", "convert_element_type", "copy", "cos", "div", "eq",
@@ -50,10 +49,6 @@ def rearranged(jaxpr: jax_core.ClosedJaxpr, on_cpu: bool) -> Callable[..., list[
     return program
 
 
-def _shape(atom: Atom) -> tuple[int, ...]:
-    return getattr(atom.aval, "shape", ())
-
-
 def _weight_shapes(jaxpr: Jaxpr) -> set[tuple[int, ...]]:
     """The shapes of the stacks of weights that are first multiplied as inputs x units."""
     activations: set[Atom] = set()  # Whatever is computed from a product is no weight.
@@ -68,7 +63,7 @@ def _weight_shapes(jaxpr: Jaxpr) -> set[tuple[int, ...]]:
         all_summed = equation.params["dimension_numbers"][0]
         for operand, summed in zip(equation.invars, all_summed, strict=True):
             if operand in variables and operand not in activations:
-                shape = _shape(operand)
+                shape = shape_of(operand)
                 is_small = len(shape) > 2 or math.prod(shape) <= _LARGEST_LONE_KERNEL
                 is_flax_kernel.setdefault(shape, is_small and summed == (len(shape) - 2,))
     return {shape for shape, is_kernel in is_flax_kernel.items() if is_kernel}
@@ -96,7 +91,7 @@ class _Replay:
         self._weight_shapes, self._on_cpu = weight_shapes, on_cpu
 
     def run(self, jaxpr: Jaxpr, arguments: Iterable[Value]) -> list[Value]:
-        body = getattr(jaxpr, "jaxpr", jaxpr)
+        body = body_of(jaxpr)
         constants = map(Value.of, getattr(jaxpr, "consts", ()))
         known = dict(zip([*body.constvars, *body.invars], [*constants, *arguments], strict=True))
         factors = _factors_of_products(body) if self._on_cpu else set()
@@ -143,8 +138,8 @@ class _Replay:
 
         So a weight, its gradient and its optimizer's moments all agree.
         """
-        order = usual_order(stacked_axes + len(_shape(atom)))
-        if _shape(atom) not in self._weight_shapes:
+        order = usual_order(stacked_axes + len(shape_of(atom)))
+        if shape_of(atom) not in self._weight_shapes:
             return order
         return (*order[:-2], order[-1], order[-2])
 
@@ -156,13 +151,13 @@ class _Replay:
             elif key == "branches":
                 bodies[key] = tuple(map(self._retraced, parameter))
         # A scan's body sees one slice of a stacked array, and that slice decides the order.
-        inner = equation
+        inner: Equation | jax_core.Jaxpr = equation
         if equation.primitive.name == "scan":
-            inner = getattr(equation.params["jaxpr"], "jaxpr", equation.params["jaxpr"])
+            inner = body_of(equation.params["jaxpr"])
 
         def orders(outside: Sequence[Atom], inside: Sequence[Atom]) -> list[Order]:
             pairs = zip(outside, inside, strict=True)
-            return [self._order_in_loops(i, len(_shape(o)) - len(_shape(i))) for o, i in pairs]
+            return [self._order_in_loops(i, len(shape_of(o)) - len(shape_of(i))) for o, i in pairs]
 
         arrays = map(Value.array, operands, orders(equation.invars, inner.invars))
         results = _bind(equation, *arrays, **bodies)
@@ -170,7 +165,7 @@ class _Replay:
 
     def _retraced(self, jaxpr: Jaxpr) -> Jaxpr:
         """The body of a loop or a branch, which takes and returns arrays as loops hold them."""
-        body = getattr(jaxpr, "jaxpr", jaxpr)
+        body = body_of(jaxpr)
         orders_in = [self._order_in_loops(variable) for variable in body.invars]
         orders_out = [self._order_in_loops(atom) for atom in body.outvars]
 
@@ -180,7 +175,7 @@ class _Replay:
 
         types = []
         for variable, order in zip(body.invars, orders_in, strict=True):
-            shape = tuple(_shape(variable)[axis] for axis in order)
+            shape = tuple(shape_of(variable)[axis] for axis in order)
             types.append(variable.aval.update(shape=shape))
         return jax.make_jaxpr(replay)(*types)
 
@@ -205,14 +200,14 @@ def _has_explicit_sharding(jaxpr: Jaxpr) -> bool:
 
 
 def _keeps_shape(equation: Equation) -> bool:
-    return _shape(equation.invars[0]) == _shape(equation.outvars[0])
+    return shape_of(equation.invars[0]) == shape_of(equation.outvars[0])
 
 
 def _is_recomputed(equation: Equation, result: jax_core.Var) -> bool:
     """Whether XLA would repeat this equation in each loop that reads its result."""
     name = equation.primitive.name
     is_cheap = name in _CALLS or (name in _ELEMENTWISE and name not in ("div", "logistic"))
-    return is_cheap and getattr(result.aval, "dtype", None) == jnp.float32
+    return is_cheap and dtype_of(result) == jnp.float32
 
 
 def _materialized(value: Value) -> Value:
@@ -223,7 +218,7 @@ def _materialized(value: Value) -> Value:
 
 
 def _elementwise(equation: Equation, operands: list[Value]) -> Value:
-    shape = _shape(equation.outvars[0])
+    shape = shape_of(equation.outvars[0])
 
     def compute(order: Order) -> Array:
         arrays = [value.array(order if value.shape else ()) for value in operands]
@@ -245,7 +240,7 @@ def _transposed(value: Value, permutation: Sequence[int]) -> Value:
 
 
 def _broadcast(equation: Equation, value: Value) -> Value:
-    shape, targets = _shape(equation.outvars[0]), equation.params["broadcast_dimensions"]
+    shape, targets = shape_of(equation.outvars[0]), equation.params["broadcast_dimensions"]
 
     def compute(order: Order) -> Array:
         positions = [order.index(target) for target in targets]

@@ -10,10 +10,11 @@ import jax.extend.core as jax_core
 import jax.numpy as jnp
 from jax import Array, lax
 
+from whiteout_jax.programs.traces import dtype_of, shape_of
 from whiteout_jax.programs.values import Order, Value
 
 _NARROW = 8  # An axis this short, such as a classifier's outputs, is not worth a library call.
-_FEW_UNITS = 128
+_FEW_UNITS = 128  # A wider layer fills a CPU's vectors as it is.
 # The CPU's library works on tiles of this many columns, and is half as fast on a partial one.
 _TILE, _MOST_TILES, _MOST_PADDING, _FEWEST_ROWS = 32, 8, 0.35, 128
 
@@ -58,6 +59,17 @@ class _Factor(NamedTuple):
     def sums_innermost(self) -> bool:
         return self.value.ends_with(self.summed)
 
+    @property
+    def claim_to_the_left(self) -> tuple[int, bool, int]:
+        """Larger for the side that should go on the left, so that the examples end up innermost.
+
+        First come the weights of fits that share their inputs, which have a second free axis. Next
+        is a side that needs no transposing, and last the few units of a single network.
+        """
+        size = math.prod(self.value.shape[axis] for axis in self.free.values())
+        few_units = max(_FEW_UNITS - size, 0) if self.sums_innermost and not self.batch else 0
+        return len(self.free), self.sums_innermost, few_units
+
 
 def _factors(equation: jax_core.JaxprEqn, operands: list[Value]) -> list[_Factor]:
     all_summed, all_batch = equation.params["dimension_numbers"]
@@ -83,17 +95,10 @@ def product(equation: jax_core.JaxprEqn, operands: list[Value], on_cpu: bool) ->
         result = _multiply(equation, left, right, rows, columns, on_cpu)
         return Value.of(result, (*batch, *rows, *columns)).array(wanted)
 
-    def merit(factor: _Factor) -> tuple[int, bool, int]:
-        # Where fits share their inputs, their weights have a second free axis. With those on the
-        # left, each fit's result stays in one piece, with the examples innermost.
-        size = math.prod(factor.value.shape[axis] for axis in factor.free.values())
-        few_units = max(_FEW_UNITS - size, 0) if factor.sums_innermost and not batch else 0
-        return len(factor.free), factor.sums_innermost, few_units
-
-    shape = equation.outvars[0].aval.shape  # type: ignore[attr-defined]
-    if merit(first) == merit(second):
+    shape = shape_of(equation.outvars[0])
+    if first.claim_to_the_left == second.claim_to_the_left:
         return Value(shape, compute, depth=1 + max(value.depth for value in operands))
-    left, right = sorted((first, second), key=merit, reverse=True)
+    left, right = sorted((first, second), key=lambda side: side.claim_to_the_left, reverse=True)
     return Value(shape, compute, (*batch, *left.free, *right.free))
 
 
@@ -113,18 +118,21 @@ def _multiply(
     a = left.value.array((*left.batch, *row_axes, *left.summed))
     b = right.value.array((*right.batch, *right_axes))
 
-    result_type = equation.outvars[0].aval.dtype  # type: ignore[attr-defined]
+    result_type = dtype_of(equation.outvars[0])
     is_plain = summed == 1 and a.dtype == b.dtype == result_type == jnp.float32
-    if is_plain and not columns and not batch and left.sums_innermost:
+    if is_plain and not columns and not batch and left.sums_innermost:  # Times a vector.
         return (a * lax.expand_dims(b, range(a.ndim - 1))).sum(-1)
-    is_batch_of_matrices = is_plain and (batch or on_cpu) and len(rows) == len(columns) == 1
-    if is_batch_of_matrices and (narrow := _narrow(a, b, transposed, on_cpu)) is not None:
-        return narrow
+    # A GPU's library is good at any single product, however narrow.
+    if is_plain and len(rows) == len(columns) == 1 and (batch or on_cpu):
+        narrow = _narrow(a, b, transposed, on_cpu)
+        if narrow is not None:
+            return narrow
 
     if on_cpu and batch and a.dtype == jnp.float32 and not left.sums_innermost:
         a = materialized(a)  # XLA would fold the transpose into a slower kind of product.
-    width = b.shape[0 if transposed else -1] if b.ndim == 2 else 0
-    padding = _padding(math.prod(a.shape[:-1]), width) if on_cpu and is_plain and not batch else 0
+    padding = 0
+    if on_cpu and is_plain and not batch and len(columns) == 1:
+        padding = _padding(rows=math.prod(a.shape[:-1]), columns=b.shape[0 if transposed else 1])
     if padding:
         b = jnp.pad(b, [(0, padding), (0, 0)] if transposed else [(0, 0), (0, padding)])
     first_summed = b.ndim - summed if transposed else batch
@@ -136,7 +144,7 @@ def _multiply(
         precision=equation.params["precision"],
         preferred_element_type=result_type,
     )
-    return result[..., :width] if padding else result
+    return result[..., :-padding] if padding else result
 
 
 def _padding(rows: int, columns: int) -> int:

@@ -2,23 +2,40 @@
 
 import dataclasses
 import hashlib
+import math
 import re
 from collections.abc import Callable, Hashable, Iterator
-from typing import Any
 
 import jax
 import jax.extend.core as jax_core
 import numpy as np
 from jax import Array
 
+from whiteout_jax.aliases import PyTree
 from whiteout_jax.data import storage
 
 Jaxpr = jax_core.Jaxpr | jax_core.ClosedJaxpr
+Atom = jax_core.Var | jax_core.Literal  # An operand of an equation.
 # A program is traced with its derivatives already taken, so these rules are never called again.
 _SPENT_RULES = ("jvp_jaxpr_fun", "fwd_jaxpr_thunk", "bwd", "out_trees")
 
 
+def body_of(jaxpr: Jaxpr) -> jax_core.Jaxpr:
+    """A trace without its constants. Newer JAX has one class for both."""
+    return jaxpr if isinstance(jaxpr, jax_core.Jaxpr) else jaxpr.jaxpr
+
+
+def shape_of(atom: Atom) -> tuple[int, ...]:
+    return getattr(atom.aval, "shape", ())
+
+
+def dtype_of(atom: Atom) -> np.dtype | None:
+    """None for what is no array, such as the token that orders two callbacks."""
+    return getattr(atom.aval, "dtype", None)
+
+
 def equations(jaxpr: Jaxpr) -> Iterator[jax_core.JaxprEqn]:
+    """Every equation of a trace, with those inside its loops, branches and calls."""
     for equation in jaxpr.eqns:
         yield equation
         for inner in jax_core.jaxprs_in_params(equation.params):
@@ -58,13 +75,16 @@ class Outline:
     @classmethod
     def of(cls, jaxpr: Jaxpr) -> "Outline":
         every = list(equations(jaxpr))
-        values: list[Any] = [out.aval for equation in every for out in equation.outvars]
-        arrays = [value for value in values if hasattr(value, "dtype")]
-        sizes = [array.size * array.dtype.itemsize for array in arrays]
+        sizes, dtypes = [], set()
+        for equation in every:
+            for result in equation.outvars:
+                if (dtype := dtype_of(result)) is not None:
+                    sizes.append(math.prod(shape_of(result)) * dtype.itemsize)
+                    dtypes.add(dtype)
         sums = [_terms(equation) for equation in every if _is(equation, "reduce_sum")]
         return cls(
             convolves=any(_is(equation, "conv_general_dilated") for equation in every),
-            uses_rbg=any("rbg" in str(dtype) for dtype in {array.dtype for array in arrays}),
+            uses_rbg=any("rbg" in str(dtype) for dtype in dtypes),
             longest_sum=max(sums, default=0),
             largest_bytes=max(sizes, default=0),
             total_bytes=sum(sizes),
@@ -80,8 +100,8 @@ def _is(equation: jax_core.JaxprEqn, primitive: str) -> bool:
     return equation.primitive.name == primitive
 
 
-def _terms(total: Any) -> int:
-    return total.invars[0].aval.size // max(total.outvars[0].aval.size, 1)
+def _terms(total: jax_core.JaxprEqn) -> int:
+    return math.prod(shape_of(total.invars[0])[axis] for axis in total.params["axes"])
 
 
 class Fingerprint:
@@ -108,11 +128,11 @@ class Fingerprint:
     def _digest_constants(self) -> str:
         return storage.digest(*map(without_key_type, self._constants))
 
-    def _of_jaxpr(self, jaxpr: Any) -> Hashable:
+    def _of_jaxpr(self, jaxpr: Jaxpr) -> Hashable:
         if id(jaxpr) in self._seen:
             return self._seen[id(jaxpr)]
         self._constants += getattr(jaxpr, "consts", ())
-        body = getattr(jaxpr, "jaxpr", jaxpr)
+        body = body_of(jaxpr)
         numbers: dict[jax_core.Var, int] = {}
 
         def define(variables: list[jax_core.Var]) -> Hashable:
@@ -120,7 +140,7 @@ class Fingerprint:
                 numbers[variable] = len(numbers)
             return tuple(variable.aval for variable in variables)
 
-        def read(operand: Any) -> Hashable:
+        def read(operand: Atom) -> Hashable:
             if not isinstance(operand, jax_core.Literal):
                 return numbers[operand]
             if not np.ndim(operand.val):
@@ -154,7 +174,7 @@ class Fingerprint:
         return value
 
 
-def program_digest(function: Callable[..., Any], *args: Any) -> str:
+def program_digest(function: Callable[..., PyTree], *args: PyTree) -> str:
     """Names what a function computes, in a way that holds across processes and devices."""
     traced = jax.jit(lambda *args: function(*args)).trace(*args)
     text = traced.lower(lowering_platforms=("cpu",)).as_text()
