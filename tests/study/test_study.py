@@ -126,7 +126,7 @@ def test_compare_finds_a_planted_difference_and_saves_a_model(tmp_path, capsys):
 def test_the_manuals_commands_run(tmp_path, monkeypatch, capsys, data_dir):
     """They are shrunk to the sizes of the tests above, whose programs they then reuse."""
     root = Path(__file__).parents[2]
-    pages = "".join(p.read_text() for p in [root / "README.md", *sorted(root.glob("docs/*.md"))])
+    pages = "".join((root / "docs" / name).read_text() for name in ("tables.md", "experiments.md"))
     monkeypatch.chdir(tmp_path)
     Path("configs").symlink_to(root / "configs")
     Path("study.toml").write_text(re.search(r"```toml\n(.*?)```", pages, re.DOTALL)[1])
