@@ -69,7 +69,7 @@ $(VENV)/.tools: pyproject.toml | $(BIN)/python
 
 $(NEWEST_VENV)/.tests: pyproject.toml
 	python=$(NEW_PYTHON) && "$$python" -m venv $(NEWEST_VENV)
-	$(NEWEST_VENV)/bin/pip install --quiet --no-compile --editable . equinox hypothesis 'pytest>=9'
+	$(NEWEST_VENV)/bin/pip install --quiet --no-compile --editable . chex equinox hypothesis 'pytest>=9'
 	touch $@
 
 # CUDA's compiler and XLA's plugin, without the libraries that only running would need.

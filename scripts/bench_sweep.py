@@ -22,14 +22,15 @@ def seconds(function, *args):
     return time.perf_counter() - began
 
 
-def per_step(advance, unit, duration=SECONDS):
+def per_step(advance, unit, duration=SECONDS, repeats=REPEATS):
     """The best of several runs of about `duration`, less the cost of a run of one epoch."""
     advance(unit)
     fixed, steps = min(seconds(advance, unit) for _ in range(2)), 2 * unit
+    duration = max(duration, 3 * fixed)  # Or the fixed cost's jitter would hide the steps.
     while (spent := seconds(advance, unit + steps) - fixed) < duration / 4:
-        steps *= 4
+        steps *= 8
     steps = max(int(steps * duration / spent / unit), 1) * unit
-    return (min(seconds(advance, unit + steps) for _ in range(REPEATS)) - fixed) / steps
+    return (min(seconds(advance, unit + steps) for _ in range(repeats)) - fixed) / steps
 
 
 def peers(work):

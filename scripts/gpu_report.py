@@ -28,7 +28,7 @@ from whiteout_jax.train import loop
 
 ROOT = Path(__file__).parents[1]
 # When each part must have ended, in seconds from the start.
-DEADLINES = {"tests": 70, "whiteout": 250, "torch": 465}
+DEADLINES = {"tests": 70, "whiteout": 280, "torch": 465}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -89,7 +89,8 @@ def time_whiteout(size, log):
         work = dataclasses.replace(work, networks=width or work.networks)
         clear_programs()
         with mock.patch.object(loop, "UNROLL", unroll):
-            step = per_step(work.sweeper(chunk_size=width), work.steps_per_epoch, size.seconds)
+            advance = work.sweeper(chunk_size=width)
+            step = per_step(advance, work.steps_per_epoch, size.seconds, repeats=2)
         return step / work.networks * 1e9
 
     record(log, ["device"], lambda: f"{jax.devices()[0].device_kind}, jax {jax.__version__}")
@@ -108,7 +109,7 @@ def time_whiteout(size, log):
 def time_torch(size, log):
     def nanoseconds(work, prepare):
         networks, advance = prepare()
-        return per_step(advance, work.steps_per_epoch, size.seconds) / networks * 1e9
+        return per_step(advance, work.steps_per_epoch, size.seconds, repeats=2) / networks * 1e9
 
     # The peers get the search over widths too, on the first workload.
     first = next(iter(size.networks))
