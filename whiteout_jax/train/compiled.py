@@ -14,11 +14,11 @@ import numpy as np
 from flax import nnx
 from jax import Array
 
-from whiteout_jax.aliases import PyTree
+from whiteout_jax.aliases import Data, PyTree
 from whiteout_jax.nn.silence import require_heard
 from whiteout_jax.noise.sampling import derive
 from whiteout_jax.programs.program import Program, compiling_quickly
-from whiteout_jax.programs.traces import Outline
+from whiteout_jax.programs.traces import Outline, on_cpu
 from whiteout_jax.train import placement, scoring, streams
 from whiteout_jax.train.batches import Rows, first_rows
 from whiteout_jax.train.checks import TargetCheck, skip_noise
@@ -32,6 +32,7 @@ from whiteout_jax.train.step import Frame, Learner, TrainState, all_finite
 from whiteout_jax.train.trainer import Advance, Validate
 
 _LARGEST_REARRANGED = 2**16  # A model with larger kernels gains nothing from another layout.
+_LARGEST_TRANSPOSED = 2**20  # A second copy of a larger table is not worth its memory.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -95,6 +96,7 @@ class CompiledFit:
             scanned=self._is_scanned,
             history=True,
             split_batch=self.placement.split_batch,
+            by_columns=self._is_small and on_cpu() and _is_small_tall_table(training.rows.x),
         )
         self._scorer = scoring.Scorer(
             self._model_at, options.objective, options.metrics, self.placement.split_batch
@@ -228,6 +230,12 @@ class CompiledFit:
             return lambda state: run(self._scorer.whole, state, rows)
         batches = put(jax.device_get(rows).split(max(size - size % shards, shards)))
         return lambda state: self._scorer.in_batches(run, state, batches, scoring.Wanted())
+
+
+def _is_small_tall_table(x: Data) -> bool:
+    if getattr(x, "ndim", 0) != 2 or not jnp.issubdtype(x.dtype, jnp.floating):
+        return False
+    return x.shape[0] > x.shape[1] and x.size <= _LARGEST_TRANSPOSED
 
 
 def _is_state(node: object) -> bool:

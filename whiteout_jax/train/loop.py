@@ -89,6 +89,8 @@ class Loop:
         scanned: Whether the loop itself is compiled.
         history: Whether `advance` reports each epoch's loss.
         split_batch: Shards each batch over the devices, if several share one fit.
+        by_columns: Whether the compiled loop holds a full batch of inputs as inputs x rows. For a
+            tall table under a rearranged program, the first layer's products are then quicker.
     """
 
     def __init__(
@@ -100,13 +102,14 @@ class Loop:
         scanned: bool,
         history: bool,
         split_batch: Callable[[Batch], Batch] = lambda batch: batch,
+        by_columns: bool = False,
     ) -> None:
         if batch_size is not None and stream:
             raise ValueError("A stream brings its own batches, so batch_size must be None.")
         self.learner, self.stream = learner, stream
         self._batch_size, self._split_batch = batch_size, split_batch
         self._scanned = scanned and not stream
-        self._history = history
+        self._history, self._by_columns = history, by_columns
 
     def start(self, member: Member, weights: nnx.State | None) -> TrainState:
         return self.learner(member).start(weights)
@@ -197,11 +200,13 @@ class Loop:
         """The compiled loop. With `history`, the losses fill the start of a fixed-length array."""
         learner, whole = self.learner(member), member.data.whole()
         is_one_batch = self._batch_size is None or self._batch_size >= len(whole.weight)
+        columns = whole.x.T if is_one_batch and self._by_columns else None
 
         def add_epoch(epoch: Array, carry: _History) -> _History:
             state, losses = carry
             if is_one_batch:
-                state, loss = self._step(learner, member, state, whole, epoch, 0)
+                batch = whole if columns is None else whole._replace(x=columns.T)
+                state, loss = self._step(learner, member, state, batch, epoch, 0)
             else:
                 state, loss = self._shuffled_epoch(learner, member, state, epoch)
             if losses is not None:
