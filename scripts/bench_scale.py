@@ -27,9 +27,9 @@ import whiteout_jax as wj
 
 
 def clear_programs():
-    from whiteout_jax.programs import program as programs
+    from whiteout_jax.programs import program  # Here, since earlier releases have no such module.
 
-    programs.clear_programs()
+    program.clear_programs()
 
 
 def timed(*args, **options):

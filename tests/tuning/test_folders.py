@@ -12,6 +12,7 @@ import optax
 import pytest
 
 import whiteout_jax as wj
+from whiteout_jax.data import storage
 from whiteout_jax.tuning import job
 from whiteout_jax.tuning.training import Training
 
@@ -209,6 +210,19 @@ def test_released_weights_open(name):
         weights = wj.open_weights(RELEASED / name, setting, **place)
         for path in ("layers.0.weight", "layers.1.bias"):
             np.testing.assert_array_equal(weights[path], np.float32(expected[path]))
+
+
+def test_a_refusal_after_an_upgrade_names_the_versions_that_can_finish_the_sweep(
+    tmp_path, monkeypatch
+):
+    sweep(tmp_path)
+    made_by = storage.versions()["whiteout_jax"]
+    monkeypatch.setattr(storage, "versions", lambda *packages: {"whiteout_jax": "99"})
+    assert not sweep(tmp_path, sigma2=(0.01, 0.1))[1]  # The same program needs no old version.
+    before = contents(tmp_path)
+    with pytest.raises(ValueError, match=f"needs .*'whiteout_jax': '{made_by}'"):
+        sweep(tmp_path, optimizer=optax.sgd(0.2))
+    assert contents(tmp_path) == before
 
 
 def test_a_folder_of_format_one_is_read_only(tmp_path):

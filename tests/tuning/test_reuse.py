@@ -12,7 +12,7 @@ import optax
 import pytest
 
 import whiteout_jax as wj
-from whiteout_jax.train import programs
+from whiteout_jax.programs import program
 
 X = np.random.default_rng(0).normal(size=(32, 4)).astype("f")
 Y = (X[:, 0] > 0).astype(int)
@@ -84,7 +84,7 @@ def test_a_trace_is_dropped_when_its_array_is_overwritten():
     assert total(first, [1.0]) == [5000.5]
     assert total(second, [1.0, 2.0]) == [5000.5, 10000.5]  # Another program of the same code.
     second *= 3
-    programs._jitted.cache_clear()  # As in a long session. It is compiled anew.
+    program._jitted.cache_clear()  # As in a long session. It is compiled anew.
     assert total(first, [1.0, 2.0]) == [5000.5, 10000.5]
 
 

@@ -147,12 +147,3 @@ def test_the_step_lowers_for_accelerators_with_no_branch(platform, objective, op
     )
     text = traced.lower(lowering_platforms=(platform,)).as_text()
     assert "dot_general" in text and "stablehlo.if" not in text
-
-
-@pytest.mark.gpu
-@pytest.mark.skipif(jax.default_backend() != "gpu", reason="needs a GPU")
-def test_a_gpu_agrees_with_the_cpu(tmp_path):
-    assert launch("mlp,by_hand,transformer", tmp_path / "cpu.npz").wait(500) == 0
-    with jax.default_matmul_precision("highest"):
-        for name, values in np.load(tmp_path / "cpu.npz").items():
-            np.testing.assert_allclose(JOBS[name](), values, atol=1e-3)

@@ -5,7 +5,7 @@ A chunk is rows x width. The fits of a row share their data and their key, so un
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import jax
@@ -84,10 +84,10 @@ def lift(
 
 def pack(
     groups: Sequence[Sequence[object]], shape: Shape, devices: int
-) -> list[tuple[np.ndarray, np.ndarray]]:
+) -> Iterator[tuple[np.ndarray, np.ndarray]]:
     """Cuts fits into chunks of one shape. Only fits of one group may share a row.
 
-    Returns:
+    Yields:
         For each chunk its fits (rows x width), and which of them are wanted. The others repeat a
         wanted one, so that the last chunk needs no new program.
     """
@@ -99,10 +99,9 @@ def pack(
         wanted.append((slots < len(group)).reshape(-1, shape.width))
     all_fits, all_wanted = np.concatenate(fits), np.concatenate(wanted)
 
-    height, chunks = shape.rows * devices, []
+    height = shape.rows * devices
     for first in range(0, len(all_fits), height):
         slots = np.arange(first, first + height)
         rows = np.minimum(slots, len(all_fits) - 1)
         is_real_row = slots == rows
-        chunks.append((all_fits[rows], all_wanted[rows] & is_real_row[:, None]))
-    return chunks
+        yield all_fits[rows], all_wanted[rows] & is_real_row[:, None]

@@ -124,7 +124,7 @@ class Outcome:
     fit: Fit
     epoch: int
     template: TrainState | None
-    entries: list[Entry]
+    entries: tuple[Entry, ...]
     process: int = 0
 
     def measured(self, epoch: int) -> Entry | None:

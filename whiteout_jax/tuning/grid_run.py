@@ -2,7 +2,7 @@
 
 import collections
 import hashlib
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -32,6 +32,22 @@ class Replica(NamedTuple):
 
 class Unfinished(Exception):
     """Some fits are not there, because they are another job's. A search cannot go on yet."""
+
+
+class _Cells:
+    """Some settings on each replica in turn. A list of them would cost memory for every fit."""
+
+    def __init__(self, positions: Sequence[int], replicas: int) -> None:
+        self._positions, self._replicas = positions, replicas
+
+    def __iter__(self) -> Iterator[Cell]:
+        for replica in range(self._replicas):
+            for position in self._positions:
+                yield position, replica
+
+    def __getitem__(self, number: int) -> Cell:
+        replica, index = divmod(number, len(self._positions))
+        return self._positions[index], replica
 
 
 class GridRun:
@@ -108,13 +124,12 @@ class GridRun:
         if not wanted:
             return
 
-        cells, fits = [], []
-        for replica, (seed, fold) in enumerate(self.replicas):
-            for position in wanted:
-                cell = (position, replica)
-                setting = setting_at(*cell) if setting_at else self._settings[position]
-                cells.append(cell)
-                fits.append(Fit(setting, seed, fold, earlier=self.outcomes.pop(cell, None)))
+        cells, fits = _Cells(wanted, len(self.replicas)), []
+        for cell in cells:
+            position, replica = cell
+            setting = setting_at(position, replica) if setting_at else self._settings[position]
+            earlier = self.outcomes.pop(cell, None)
+            fits.append(Fit(setting, *self.replicas[replica], earlier=earlier))
 
         outcomes = self.runner.run(
             fits,
@@ -135,7 +150,7 @@ class GridRun:
         if not done[wanted].all():
             raise Unfinished
 
-    def _place(self, cells: Sequence[Cell], identities: dict[int, bytes]) -> None:
+    def _place(self, cells: _Cells, identities: dict[int, bytes]) -> None:
         """Notes in the folder where in the grid each of these fits belongs."""
         assert self._folder
         replicas, places = self.scores.layout.replica_labels(), {}
@@ -144,7 +159,7 @@ class GridRun:
             places[self._ids[position], replicas[replica]] = identity
         self._folder.place(places)
 
-    def _reporter(self, cells: Sequence[Cell]) -> Report:
+    def _reporter(self, cells: _Cells) -> Report:
         layout = self.scores.layout
         settings, replicas = layout.setting_labels(), layout.replica_labels()
 

@@ -55,7 +55,7 @@ def exchange(outcomes: Sequence[Outcome], stops: Sequence[int]) -> None:
         for number, epoch in enumerate(received["epochs"].tolist()):
             record = Record(epoch, storage.under(f"{number}/", received))
             for position, row in received[f"places {number}"].tolist():
-                outcomes[position].entries.append(Entry(record, row))
+                outcomes[position].entries += (Entry(record, row),)
 
 
 def _message(outcomes: Sequence[Outcome], stops: Sequence[int]) -> bytes:

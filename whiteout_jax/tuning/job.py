@@ -150,7 +150,7 @@ class Job:
             record = stage.store.add([task.identity for task in self._real], record)
         unreported = _not_yet_measured(self._real, record.epoch) if stage.report else []
         for row, task in enumerate(self._real):
-            task.outcome.entries.append(Entry(record, row))
+            task.outcome.entries += (Entry(record, row),)
         for task in unreported:
             assert stage.report
             with stage.reporting:

@@ -179,7 +179,7 @@ class Runner:
         tasks = []
         for position, (fit, owner) in enumerate(zip(fits, owners, strict=True)):
             planned = self._plan(fit.setting, fit)
-            outcome = Outcome(fit, epoch, planned.plan.traits.template, [], owner)
+            outcome = Outcome(fit, epoch, planned.plan.traits.template, (), owner)
             tasks.append(Task(position, outcome, planned.plan, planned.numbers))
         if self.store:
             self._identify(tasks)
@@ -227,11 +227,11 @@ class Runner:
             early_enough = [entry for entry in states if entry.record.epoch <= min(missing)]
             task.resumes = max(early_enough, key=lambda entry: entry.record.epoch, default=None)
 
-    def _measurements(self, entries: Sequence[Entry]) -> list[Entry]:
+    def _measurements(self, entries: Sequence[Entry]) -> tuple[Entry, ...]:
         """Those entries that have every output that the trial needs. A checkpoint has none."""
         required = self.trial.required
         measured = [entry for entry in entries if entry.record.outputs]
-        return [entry for entry in measured if required <= entry.record.outputs.keys()]
+        return tuple(entry for entry in measured if required <= entry.record.outputs.keys())
 
     def _read_others(self, tasks: Sequence[Task]) -> None:
         """Finds what other processes or jobs have stored meanwhile, with the models they kept."""
@@ -240,7 +240,7 @@ class Runner:
         for task in tasks:
             stored = self.store.entries.get(task.identity, ())
             # At the front, since the last measurement counts, and all processes must use the same.
-            task.outcome.entries[:0] = self._measurements(stored)
+            task.outcome.entries = self._measurements(stored) + task.outcome.entries
 
     def _stage(self, stops: Sequence[int], keep: Keep, report: Report | None, bar: tqdm) -> Stage:
         return Stage(self.planner, self._key, stops, keep, self._load, self.store, report, bar)

@@ -2,7 +2,7 @@
 
 import functools
 import gc
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from concurrent.futures import Future
 from typing import TypeVar
 
@@ -131,11 +131,13 @@ class Scheduler:
                 self._remembered(kind, stage)[self._name(kind), shape] = needed
 
     def _run(self, groups: Sequence[Group], shapes: Sequence[Shape], stage: Stage) -> None:
-        hardware, futures = self.sizer.hardware, []
-        with workers.pool(hardware.threads, stage.stopping) as submit:
+        hardware = self.sizer.hardware
+
+        def jobs() -> Iterator[Callable[[], None]]:
             for (kind, rows), shape in zip(groups, shapes, strict=True):
                 pace = self._paces.setdefault((kind, shape), Pace())
                 for tasks, wanted in chunks.pack(rows, shape, len(hardware.devices)):
                     job = Job(tasks, wanted, kind, hardware, stage, pace)
-                    futures.append(submit(functools.partial(_blaming, kind, shape, job.run)))
-            workers.wait(futures)
+                    yield functools.partial(_blaming, kind, shape, job.run)
+
+        workers.run_all(jobs(), hardware.threads, stage.stopping)

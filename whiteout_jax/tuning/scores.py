@@ -3,6 +3,7 @@
 A replica is one combination of data set, seed and fold.
 """
 
+import collections
 import dataclasses
 import itertools
 import math
@@ -75,11 +76,11 @@ class Scores:
 
     def record_entries(self, entries: Iterable[tuple[int, int, Entry]]) -> None:
         """The same from each fit's setting, replica and entry."""
-        by_record: dict[Record, list[tuple[int, int, int]]] = {}
+        by_record: dict[Record, list[int]] = collections.defaultdict(list)
         for setting, replica, entry in entries:
-            by_record.setdefault(entry.record, []).append((setting, replica, entry.row))
-        for record, triples in by_record.items():
-            table = np.array(triples)
+            by_record[entry.record] += (setting, replica, entry.row)
+        for record, numbers in by_record.items():
+            table = np.reshape(numbers, (-1, 3))
             outputs = {name: array[table[:, 2]] for name, array in record.outputs.items()}
             self.record(record.epoch, table[:, :2], outputs)
 

@@ -35,8 +35,8 @@ Optimizer: TypeAlias = optimizers.Optimizer | Callable[[Setting], optimizers.Opt
 # given the first batch.
 Observe = Callable[..., dict[str, Array]]
 
-# A pure trial pads its rows further, so that its programs serve other tables too.
-_ROW_MULTIPLE, _PURE_ROW_MULTIPLE = 8, 32
+# A pure trial pads its rows to a multiple of this, so that its programs serve other tables too.
+_PURE_ROW_MULTIPLE = 32
 
 
 def initial_rngs(key: Array) -> nnx.Rngs:
@@ -191,7 +191,7 @@ class Training:
     def lengths(self, folds: Sequence[Fold], paddable: bool) -> Mapping[Hashable, Lengths]:
         folds = self.folds or folds  # A fold's padding should not depend on which others are left.
         if paddable:
-            multiple = _PURE_ROW_MULTIPLE if self.pure else _ROW_MULTIPLE
+            multiple = _PURE_ROW_MULTIPLE if self.pure else 1
             lengths = folding.common_lengths(folds, self.batch_size, multiple)
         else:
             lengths = [(len(fold.train), len(fold.validation)) for fold in folds]

@@ -53,3 +53,19 @@ def wait(futures: Iterable[Future]) -> None:
         done, pending = concurrent.futures.wait(pending, 0.2, "FIRST_EXCEPTION")
         for future in done:
             future.result()
+
+
+def run_all(tasks: Iterator[Callable[[], None]], threads: int, stopping: threading.Event) -> None:
+    """Each thread takes the next task when it is free, so thousands never wait in memory."""
+    lock = threading.Lock()
+
+    def take_tasks() -> None:
+        while not stopping.is_set():
+            with lock:
+                task = next(tasks, None)
+            if task is None:
+                return
+            task()
+
+    with pool(threads, stopping) as submit:
+        wait([submit(take_tasks) for _ in range(threads)])
