@@ -106,8 +106,8 @@ def test_a_prepared_sweep_never_mixes_old_code_with_new(monkeypatch):
     run = wj.prepare_sweep(build, optimizer=optimizer, chunk_size=2)
     run(GRID, X, Y, **OPTIONS)
     monkeypatch.setenv("RATE", "0.2")
-    with pytest.raises(ValueError, match="outside Python"):
-        run(GRID, X[:8], Y[:8], **OPTIONS)
+    kept = run(GRID, X, Y, **OPTIONS, keep_models=True)  # Its models are built by today's code.
+    assert kept.metrics.equals(sweep(rate=0.2).metrics)
 
 
 def test_the_callers_precision_reaches_a_program_that_was_traced_before():

@@ -88,7 +88,7 @@ def versions(*packages: str) -> dict[str, str]:
 
 
 def require_same(folder: Path, stored: Mapping[str, object], wanted: Mapping[str, object]) -> None:
-    """The guard of every output folder: refuses one that holds the answer to another question.
+    """The guard of every output folder: refuses one that holds the results of other inputs.
 
     Args:
         folder: The folder.

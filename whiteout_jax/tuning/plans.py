@@ -24,6 +24,10 @@ from whiteout_jax.tuning.structures import Split, Structure
 from whiteout_jax.tuning.trial import Traits, Trial, shapes_of, with_member
 
 
+class CodeChanged(Exception):
+    """A plan from an earlier call no longer computes what the code does. The call starts over."""
+
+
 class Example(NamedTuple):
     """The arguments with which one fit is traced."""
 
@@ -128,10 +132,7 @@ class Planner:
         """Call it before tracing more of a plan's code, so that old and new are never mixed."""
         with self._lock:
             if plan in self._unchecked and plan.has_changed():
-                raise ValueError(
-                    "The model, optimizer, loss or metrics have changed through something outside "
-                    "Python, such as a file or the environment. Call `prepare_sweep` again."
-                )
+                raise CodeChanged
             self._unchecked.discard(plan)
 
     def digest(self, plan: Plan) -> str:

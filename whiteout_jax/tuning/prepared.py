@@ -1,7 +1,7 @@
 """A sweep that keeps what it traced and compiled, for many calls."""
 
 import threading
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from pathlib import Path
 
 from flax import nnx
@@ -15,7 +15,7 @@ from whiteout_jax.train.objectives import Objective, Supervised
 from whiteout_jax.tuning.folds import Folds
 from whiteout_jax.tuning.grid_run import Callback
 from whiteout_jax.tuning.grids import Grid
-from whiteout_jax.tuning.plans import Plan, Plans
+from whiteout_jax.tuning.plans import CodeChanged, Plan, Plans
 from whiteout_jax.tuning.result import SweepResult
 from whiteout_jax.tuning.search import Search
 from whiteout_jax.tuning.sweep_run import Code, Request, SweepRun
@@ -57,14 +57,23 @@ class PreparedSweep:
         share: tuple[int, int] | None = None,
     ) -> SweepResult:
         """Takes the arguments of `sweep` that `prepare_sweep` did not, and returns its result."""
+        if isinstance(folds, Iterator):  # The call may have to start over.
+            folds = list(folds)
         request = Request.picked_from(locals())
         with self._lock:
             if self._read_variables() != self._variables:
                 self._plans.clear()
-            run = SweepRun(self._code, request, self._plans)
-            self._variables = self._read_variables()
-            result = run.run()
-            self._allow_for_side_effects()
+            try:
+                return self._run(request)
+            except CodeChanged:  # In a way that no variable shows, as through the environment.
+                self._plans.clear()
+            return self._run(request)
+
+    def _run(self, request: Request) -> SweepResult:
+        run = SweepRun(self._code, request, self._plans)
+        self._variables = self._read_variables()
+        result = run.run()
+        self._allow_for_side_effects()
         return result
 
     def _all_plans(self) -> list[Plan]:
