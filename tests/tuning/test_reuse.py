@@ -12,7 +12,7 @@ import optax
 import pytest
 
 import whiteout_jax as wj
-from whiteout_jax.train import programs
+from whiteout_jax.programs import program
 
 X = np.random.default_rng(0).normal(size=(32, 4)).astype("f")
 Y = (X[:, 0] > 0).astype(int)
@@ -84,7 +84,7 @@ def test_a_trace_is_dropped_when_its_array_is_overwritten():
     assert total(first, [1.0]) == [5000.5]
     assert total(second, [1.0, 2.0]) == [5000.5, 10000.5]  # Another program of the same code.
     second *= 3
-    programs._jitted.cache_clear()  # As in a long session. It is compiled anew.
+    program._jitted.cache_clear()  # As in a long session. It is compiled anew.
     assert total(first, [1.0, 2.0]) == [5000.5, 10000.5]
 
 
@@ -106,8 +106,8 @@ def test_a_prepared_sweep_never_mixes_old_code_with_new(monkeypatch):
     run = wj.prepare_sweep(build, optimizer=optimizer, chunk_size=2)
     run(GRID, X, Y, **OPTIONS)
     monkeypatch.setenv("RATE", "0.2")
-    with pytest.raises(ValueError, match="outside Python"):
-        run(GRID, X[:8], Y[:8], **OPTIONS)
+    kept = run(GRID, X, Y, **OPTIONS, keep_models=True)  # Its models are built by today's code.
+    assert kept.metrics.equals(sweep(rate=0.2).metrics)
 
 
 def test_the_callers_precision_reaches_a_program_that_was_traced_before():
