@@ -1,4 +1,5 @@
 import signal
+import time
 
 import chex
 import jax
@@ -13,6 +14,7 @@ import whiteout_jax as wj
 from whiteout_jax.programs.program import Program
 from whiteout_jax.programs.traces import Outline
 from whiteout_jax.train import losses
+from whiteout_jax.train.signals import termination_raises
 
 ADAM = optax.adam(0.05)
 
@@ -85,6 +87,16 @@ def test_padding_and_both_drivers_give_the_same_fit(blobs, monkeypatch):
     exact = wj.fit(mlp(wj.Whiteout(0.1)), *blobs, loss=own_loss, **options)
     chex.assert_trees_all_close(params(padded), params(exact), atol=1e-5)
     np.testing.assert_allclose(padded.history["loss"], exact.history["loss"], rtol=1e-4)
+
+
+@pytest.mark.parametrize("batch_size", [None, 16])
+def test_unrolling_changes_no_fit(batch_size, blobs, monkeypatch):
+    options = {"optimizer": optax.sgd(0.1), "epochs": 9, "batch_size": batch_size, "key": 1}
+    rolled = wj.fit(mlp(sizes=(6, 3)), *blobs, **options)
+    monkeypatch.setattr("whiteout_jax.train.loop.UNROLL", 3)
+    unrolled = wj.fit(mlp(sizes=(6, 3)), *blobs, **options)
+    chex.assert_trees_all_close(params(unrolled), params(rolled), atol=1e-6)
+    np.testing.assert_allclose(unrolled.history["loss"], rolled.history["loss"], rtol=1e-5)
 
 
 def test_the_key_decides_the_fit_and_new_values_compile_nothing(blobs, compilations):
@@ -258,3 +270,14 @@ def test_a_signal_hands_back_the_last_whole_epoch(blobs, number, error):
     good = wj.fit(mlp(), stream, optimizer=ADAM, epochs=3, key=0)
     chex.assert_trees_all_equal(params(caught.value.result), params(good))
     assert signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
+
+
+def test_a_termination_that_lands_in_a_finaliser_is_not_lost():
+    class Unlucky:
+        def __del__(self):
+            signal.raise_signal(signal.SIGTERM)
+
+    with pytest.raises(SystemExit), termination_raises():
+        Unlucky()
+        for _ in range(500):
+            time.sleep(0.01)
