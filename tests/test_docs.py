@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pandas as pd
 import pytest
+from flax import nnx
 
 import whiteout_jax as wj
 from whiteout_jax import cli, estimators
@@ -104,8 +105,10 @@ def test_every_public_name_documents_its_arguments_and_has_an_example():
         owners = value.__mro__ if inspect.isclass(value) else [value]
         text = "\n".join(inspect.getdoc(owner) or "" for owner in owners)
         described = re.findall(r"^ +\*{0,2}(\w+):", text, re.MULTILINE)
-        for argument in inspect.signature(value).parameters:
-            if argument not in described:
+        # The signature of an NNX class is that of its metaclass.
+        is_module = inspect.isclass(value) and issubclass(value, nnx.Module)
+        for argument in inspect.signature(value.__init__ if is_module else value).parameters:
+            if argument not in [*described, "self"]:
                 faults.append(f"{name} does not describe {argument}")
         if not doctest.DocTestParser().get_examples(value.__doc__ or ""):
             faults.append(f"{name} has no example")
