@@ -9,6 +9,7 @@ the whole GPU, and a failure or a slow compiler costs only its own cells. `--toy
 
 import argparse
 import dataclasses
+import importlib.util
 import json
 import os
 import subprocess
@@ -94,16 +95,14 @@ def time_whiteout(size, log):
         return step / work.networks * 1e9
 
     record(log, ["device"], lambda: f"{jax.devices()[0].device_kind}, jax {jax.__version__}")
-    first, *others = size.networks
-    record(log, ["whiteout", first], lambda: nanoseconds(first))
-    by_width = {}
+    for name in size.networks:
+        record(log, ["whiteout", name], lambda name=name: nanoseconds(name))
+    first, by_width = next(iter(size.networks)), {}
     for width in size.widths:
         by_width[width] = record(log, ["search", width, 1], lambda w=width: nanoseconds(first, w))
     best = min(by_width, key=by_width.get)
     for unroll in size.unrolls:
         record(log, ["search", best, unroll], lambda u=unroll: nanoseconds(first, best, u))
-    for name in others:
-        record(log, ["whiteout", name], lambda name=name: nanoseconds(name))
 
 
 def time_torch(size, log):
@@ -111,15 +110,19 @@ def time_torch(size, log):
         networks, advance = prepare()
         return per_step(advance, work.steps_per_epoch, size.seconds, repeats=2) / networks * 1e9
 
-    # The peers get the search over widths too, on the first workload.
-    first = next(iter(size.networks))
-    every = [workload(size, name) for name in size.networks]
-    every.insert(
-        1, dataclasses.replace(WORKLOADS[first], networks=size.widths[len(size.widths) // 2])
-    )
-    names = [first, *size.networks]
+    if not importlib.util.find_spec("torch"):
+        sys.exit("PyTorch is not installed.")
+    import torch
+
+    if size is FULL and not torch.cuda.is_available():
+        sys.exit("PyTorch found no GPU, and its time on a CPU would be no comparison.")
+    record(log, ["peer"], lambda: f"PyTorch {torch.__version__}")
+    every = [(name, workload(size, name)) for name in size.networks]
+    # A narrower chunk may stay in the cache, so the peers get to try one too.
+    first, narrower = every[0][0], size.widths[len(size.widths) // 2]
+    every.insert(1, (first, dataclasses.replace(WORKLOADS[first], networks=narrower)))
     for prefixes in (size.peers[:2], size.peers[2:]):
-        for name, work in zip(names, every, strict=True):
+        for name, work in every:
             for peer, prepare in peers(work).items():
                 if peer.startswith(prefixes):
                     label = ["torch", name, f"{peer.rsplit(', ', 1)[0]}, {work.networks:,} wide"]
@@ -142,7 +145,8 @@ def run_part(command, deadline, **environment):
 
 def tables(size, measured, outcomes):
     """The report, as Markdown."""
-    lines = [f"Measured on {measured.get(('device',), 'an unknown device')}."]
+    device, peer = measured.get(("device",), "no device"), measured.get(("peer",), "no peer")
+    lines = [f"Measured on {device}, against {peer}."]
     lines += [f"Part `{part}` {outcome}." for part, outcome in outcomes.items()]
     lines += ["", "Nanoseconds per network and step, with the default chunks:", ""]
     lines += ["| Workload | Networks | whiteout_jax | Best PyTorch | Speed-up | That peer |"]
@@ -175,8 +179,11 @@ def main():
     if args.part:
         return {"whiteout": time_whiteout, "torch": time_torch}[args.part[0]](size, args.part[1])
 
-    # With no CPU backend, as on many clusters. A host without a GPU then fails at once.
-    platform = {"WHITEOUT_ANY_DEVICE": "1"} if args.toy else {"JAX_PLATFORMS": "cuda"}
+    # With no CPU backend, as on many clusters. With one GPU, since the peers use only one.
+    one_gpu = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
+    platform = {"JAX_PLATFORMS": "cuda", "CUDA_VISIBLE_DEVICES": one_gpu}
+    if args.toy:
+        platform = {"WHITEOUT_ANY_DEVICE": "1"}
     tests = ["-m", "pytest", "-q", "--noconftest", "-p", "no:cacheprovider", "tests/test_gpu.py"]
     outcomes = {"tests": run_part(tests, began + DEADLINES["tests"], **platform)}
     measured = {}

@@ -279,6 +279,7 @@ def peers_of(work):
     """Each peer by name, as a function that gives its number of networks and its `advance`."""
     device = "cuda" if torch.cuda.is_available() else "cpu"
     torch.backends.cuda.matmul.allow_tf32 = True  # As JAX does by default.
+    torch.backends.cudnn.benchmark = True  # As XLA tunes its convolutions.
 
     def prepare(peer, networks=work.networks, **options):
         advance = peer(work, device, **options)

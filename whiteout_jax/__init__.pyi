@@ -70,3 +70,5 @@ from .tuning.search import Alternating as Alternating
 from .tuning.search import Halving as Halving
 from .tuning.sweep import sweep as sweep
 from .tuning.trials import map_trials as map_trials
+
+__version__: str

@@ -122,3 +122,30 @@ def test_sums_over_any_axes_are_unchanged(rng):
         return [a.sum(axes) for a in (array, array.transpose(2, 0, 3, 1)) for axes in subsets]
 
     assert_same(sums, rng.uniform(size=(3, 33, 2, 9)).astype("f"), on_cpu=True)
+
+
+def test_a_loop_that_each_fit_ends_by_itself_is_unchanged(rng):
+    """The carried vectors of 8 fits have the shape of a kernel, which loops hold transposed."""
+
+    def solve(tolerance, u, kernel):
+        def iterate(carry):
+            new = jnp.tanh(0.5 * carry[0] + u @ kernel)
+            return new, jnp.abs(new - carry[0]).max()
+
+        return lax.while_loop(lambda carry: carry[1] > tolerance, iterate, (jnp.zeros(8), 9.0))[0]
+
+    arrays = 0.5 ** np.arange(8, dtype="f"), rng.normal(size=8), 0.1 * rng.normal(size=(8, 8))
+    assert_same(jax.vmap(solve, (0, None, None)), *map(jnp.float32, arrays), on_cpu=True)
+
+
+def test_references_and_empty_arrays_are_unchanged():
+    def function(a):
+        total = jax.new_ref(a)
+
+        def add(_, __):
+            total[...] += a
+
+        lax.fori_loop(0, 2, add, None)
+        return total[...], jnp.zeros((0, 40, 8)).sum(1)
+
+    assert_same(function, np.arange(6.0, dtype="f").reshape(2, 3), on_cpu=True)

@@ -2,12 +2,12 @@
 
 import argparse
 import gc
-import importlib.metadata
 import os
 import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
+from whiteout_jax import __version__
 from whiteout_jax.cli import interrupts, studies, tables
 
 
@@ -32,9 +32,7 @@ def _add_learning(parser: argparse.ArgumentParser) -> None:
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser("whiteout", description="Whiteout noise for small tables.")
-    parser.add_argument(
-        "--version", action="version", version=importlib.metadata.version("whiteout_jax")
-    )
+    parser.add_argument("--version", action="version", version=__version__)
     commands = parser.add_subparsers(dest="command", required=True)
 
     def command(

@@ -15,6 +15,8 @@ from typing import Any
 import numpy as np
 import safetensors.numpy
 
+from whiteout_jax import __version__
+
 _CHECKSUM = "sha256"
 # `Path` shortens "gs://bucket" to "gs:/bucket". A single letter before the colon is a drive.
 _URL = re.compile(r"[a-z][a-z0-9+.-]+:([/\\]|$)", re.IGNORECASE)
@@ -84,7 +86,7 @@ def digest(*arrays: object) -> str:
 
 def versions(*packages: str) -> dict[str, str]:
     """What to record beside a stored result."""
-    return {name: _version(name) for name in ("whiteout_jax", *packages)}
+    return {"whiteout_jax": __version__} | {name: _version(name) for name in packages}
 
 
 def require_same(folder: Path, stored: Mapping[str, object], wanted: Mapping[str, object]) -> None:

@@ -32,7 +32,7 @@ _ELEMENTWISE = frozenset({
 _REDUCTIONS = frozenset({"reduce_sum", "reduce_max", "reduce_min"})
 # Each with the name of the parameter that holds its body.
 _CALLS = {"jit": "jaxpr", "closed_call": "call_jaxpr", "custom_jvp_call": "call_jaxpr"}
-_LOOPS = frozenset({"while", "scan"})
+_CONTROL_FLOW = frozenset({"while", "scan", "cond"})
 _LARGEST_LONE_KERNEL = 2**16  # A single larger model gains nothing from a transposed copy.
 _DEEPEST_WAIT = 100  # Values that wait are computed by recursion, which Python limits.
 
@@ -115,7 +115,7 @@ class _Replay:
         name = equation.primitive.name
         if name in _CALLS:
             return self.run(equation.params[_CALLS[name]], operands)
-        if name in _LOOPS or name == "cond":
+        if name in _CONTROL_FLOW and _can_be_retraced(equation):
             return self._control_flow(equation, operands)
         if name == "shard_map" and _splits_like_a_chunk(equation):
             return self._on_each_device(equation, operands)
@@ -187,6 +187,17 @@ class _Replay:
         placement = {key: equation.params[key] for key in ("mesh", "in_specs", "out_specs")}
         mapped = jax.shard_map(replay, **placement, check_vma=False)
         return [Value.of(array) for array in mapped(*(value.array() for value in operands))]
+
+
+def _can_be_retraced(equation: Equation) -> bool:
+    """Whether a loop or a branch means the same with its arrays' axes in another order."""
+    if any(isinstance(atom.aval, jax.ref.AbstractRef) for atom in equation.invars):
+        return False
+    if equation.primitive.name != "while":
+        return True
+    # Under `vmap`, a condition may have a value for each fit. It then masks the leading axes.
+    (condition,) = body_of(equation.params["cond_jaxpr"]).outvars
+    return not shape_of(condition)
 
 
 def _splits_like_a_chunk(equation: Equation) -> bool:

@@ -29,7 +29,8 @@ def materialized(array: Array) -> Array:
 
 def sums_rows(array: Array, axes: tuple[int, ...]) -> bool:
     """Whether a sum adds up many whole rows, which XLA does one number at a time on a CPU."""
-    if array.dtype != jnp.float32 or not axes or axes[-1] - axes[0] != len(axes) - 1:
+    are_adjacent = bool(axes) and axes[-1] - axes[0] == len(axes) - 1
+    if array.dtype != jnp.float32 or not array.size or not are_adjacent:
         return False
     terms, row = math.prod(array.shape[axes[0] : axes[-1] + 1]), array.shape[axes[-1] + 1 :]
     return terms >= _TILE and math.prod(row) >= _NARROW
