@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from flax import nnx
+from flax import linen, nnx
 from scipy import special
 
 import whiteout_jax as wj
@@ -319,3 +319,13 @@ def test_autoencoder_penalty(place, tied):
         assert_agrees(
             theory.autoencoder_penalty(model(2.0**-14), x), (large - 2 * small + plain) / 2
         )
+
+
+def test_a_closure_inside_a_linen_module_is_read_afresh():
+    gain = [1.0]
+    scaled = nnx.bridge.ToNNX(linen.Sequential([lambda h: gain[0] * h]), rngs=nnx.Rngs(0))
+    layer = wj.NoisyLinear(4, 3, noise=wj.Whiteout(0.1), rngs=nnx.Rngs(0))
+    model = nnx.Sequential(layer, scaled.lazy_init(X @ W))
+    before = jax.tree.leaves(theory.sensitivity(model, X))[0]
+    gain[0] = 5.0
+    assert jax.tree.leaves(theory.sensitivity(model, X))[0] == pytest.approx(25 * before, rel=1e-4)

@@ -74,7 +74,9 @@ def holds_user_code(subject: object) -> bool:
         elif isinstance(value, nnx.Module | Noise):
             pending += [type(value), *vars(value).values()]
         if callable(value):
-            package = str(getattr(value, "__module__", None)).partition(".")[0]
-            if package not in _LIBRARIES or isinstance(value, functools.partial):
+            module = str(getattr(value, "__module__", None))
+            # A partial function or a Linen module may hold anything.
+            is_wrapper = isinstance(value, functools.partial) or module.startswith("flax.linen")
+            if is_wrapper or module.partition(".")[0] not in _LIBRARIES:
                 return True
     return False

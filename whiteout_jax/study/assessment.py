@@ -22,7 +22,7 @@ from whiteout_jax.tuning.runner import Options
 
 # It shows what the rounds add. Being whiteout too, it has no part in the verdict.
 NO_ROUNDS = "whiteout without rounds"
-TREES = ("gradient boosting", "forest")
+TREES: tuple[str, ...] = ("gradient boosting", "forest")
 _PENALTIES = np.geomspace(1e4, 1e-3, 15).tolist()
 
 Method: TypeAlias = str | CheckedMethod  # The name of a built-in one, or a user's own.
