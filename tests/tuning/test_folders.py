@@ -158,6 +158,7 @@ def test_a_stream_is_known_by_every_epoch_and_a_shuffling_loader_by_its_rows(tmp
 def test_a_full_disk_loses_nothing_and_a_checkpoint_is_carried_on(tmp_path, monkeypatch):
     whole, spans, advance = sweep(None)[0].metrics.loss, [], Training.advance
     monkeypatch.setattr(job, "CHECKPOINT_SECONDS", 0)
+    monkeypatch.setattr(job, "_MOST_TIME_SAVING", np.inf)
     monkeypatch.setattr(Training, "advance", lambda *a: spans.append(a[-2:]) or advance(*a))
     syncs = iter(range(3))  # The manifest, the places and one chunk.
 

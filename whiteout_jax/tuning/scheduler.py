@@ -40,7 +40,7 @@ class Scheduler:
     def __init__(self, sizer: sizing.Sizer) -> None:
         self.sizer = sizer
         self._paces: dict[tuple[Kind, Shape], Pace] = {}
-        self._standard: dict[Hashable, dict[Shape, None]] = {}  # Shapes, in order of first use.
+        self._chosen: dict[Hashable, list[Shape]] = {}
 
     def train(self, tasks: Sequence[Task], stage: Stage, widest: int | None) -> None:
         """Trains the fits. Every program is compiled, and seen to fit, before the first step."""
@@ -91,17 +91,22 @@ class Scheduler:
             capacity = min(capacity, widest)
         row_sizes = np.array([len(row) for row in group.rows])
         parallel = hardware.threads * len(hardware.devices)
+        # Groups that start at other epochs, or differ only in their validation rows, as a refit
+        # does, can share the program that trains.
+        chosen = self._chosen.setdefault((kind.plan, kind.lengths[0], kind.columns), [])
+        known = [*chosen, *self._compiled(kind)]
+        if not hardware.is_cpu:  # Not the narrow chunk that was compiled only to be measured.
+            wanted = min(capacity, row_sizes.sum() / parallel)
+            known = [shape for shape in known if 2 * shape.fits > wanted]
         if stage.trial.pure and hardware.is_cpu:
-            # A refit differs from the inner fits in its validation rows, and not in its training.
-            used = self._standard.setdefault((kind.plan, kind.lengths[0], kind.columns), {})
-            shape = sizing.standard_shape(row_sizes, capacity, parallel, used)
-            used[shape] = None
-            return shape
-        shape = sizing.quickest_shape(
-            row_sizes, capacity, parallel, self._compiled(kind), on_cpu=hardware.is_cpu
-        )
-        # Under vmap, every row would draw from the first row's rbg key.
-        return shape._replace(rows=1) if kind.plan.outline.uses_rbg else shape
+            shape = sizing.standard_shape(row_sizes, capacity, parallel, known)
+        else:
+            shape = sizing.quickest_shape(row_sizes, capacity, parallel, known)
+        if kind.plan.outline.uses_rbg:  # Under vmap, every row would use the first row's key.
+            shape = shape._replace(rows=1)
+        if shape not in chosen:
+            chosen.append(shape)
+        return shape
 
     def _compile(self, groups: Sequence[Group], shapes: Sequence[Shape], stage: Stage) -> None:
         """This thread traces each program in turn, while the others compile those before it."""

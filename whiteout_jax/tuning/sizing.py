@@ -6,6 +6,7 @@ that they need too much, the chunk shrinks. If they leave most of an accelerator
 
 import dataclasses
 import math
+import sys
 from collections.abc import Collection, Hashable
 
 import jax
@@ -25,8 +26,7 @@ MOST_FITS_ON_AN_ACCELERATOR = 8192
 _CPU_CACHED_BYTES, _CPU_MOST_BYTES, _CPU_SHARING_WIDTH = 2**22, 2**26, 16
 _SMALLEST_FIT_BYTES = 2**12
 
-# What a row's draws and a chunk's launches cost, as a number of fits.
-_ROW_COST, _CPU_CHUNK_COST, _ACCELERATOR_CHUNK_COST = 1, 1, MOST_FITS_ON_AN_ACCELERATOR
+_ROW_COST, _CHUNK_COST = 1, 1  # What a row's draws and a chunk's launches cost, in fits.
 _COMPILED_DISCOUNT = 0.6  # A shape that is compiled already wins unless it is much slower.
 _MOST_STANDARD_ROWS = 4  # Enough to spread the cost of launching a chunk.
 
@@ -60,12 +60,7 @@ def bytes_needed(compiled: Compiled) -> int:
 
 
 def quickest_shape(
-    row_sizes: np.ndarray,
-    capacity: int,
-    workers: int,
-    compiled: Collection[Shape] = (),
-    *,
-    on_cpu: bool = True,
+    row_sizes: np.ndarray, capacity: int, workers: int, compiled: Collection[Shape] = ()
 ) -> Shape:
     """The shape of at most `capacity` fits that finishes soonest.
 
@@ -74,16 +69,14 @@ def quickest_shape(
         capacity: The most fits on one device.
         workers: How many threads or devices work at once.
         compiled: Shapes whose programs exist.
-        on_cpu: Otherwise, a chunk takes much the same time however few fits it has.
     """
-    chunk_cost = _CPU_CHUNK_COST if on_cpu else _ACCELERATOR_CHUNK_COST
 
     def rows_at(width: int) -> int:
         return int(np.ceil(row_sizes / width).sum())
 
     def cost(shape: Shape) -> float:
         turns = math.ceil(rows_at(shape.width) / (shape.rows * workers))
-        work = turns * (shape.rows * (shape.width + _ROW_COST) + chunk_cost)
+        work = turns * (shape.rows * (shape.width + _ROW_COST) + _CHUNK_COST)
         return work * _COMPILED_DISCOUNT if shape in compiled else work
 
     candidates = [shape for shape in compiled if shape.fits <= capacity]
@@ -156,13 +149,13 @@ class Sizer:
         return True
 
     def shrink(
-        self, kind: Hashable, shape: Shape, cause: BaseException, at_most: int | None = None
+        self, kind: Hashable, shape: Shape, cause: BaseException, at_most: int = sys.maxsize
     ) -> None:
         """Halves a chunk that did not fit, or raises `MemoryError` if nothing is left to halve."""
         self._shrunk.add(kind)
         if shape.fits > 1:
-            half = shape.fits // 2
-            self._capacities[kind] = max(half if at_most is None else min(half, at_most), 1)
+            smaller = min(shape.fits // 2, at_most, self._capacities[kind])
+            self._capacities[kind] = max(smaller, 1)
         elif self.hardware.threads > 1:
             self.hardware = dataclasses.replace(self.hardware, threads=1)
         elif isinstance(cause, TooLarge):
