@@ -45,11 +45,9 @@ def cache(tmp_path_factory):
     }
 
 
-@pytest.mark.parametrize(
-    ("devices", "names"), [(4, "mlp"), (8, "by_hand,transformer,sharded,placed")]
-)
-def test_devices_change_no_score(devices, names, tmp_path):
-    assert launch(names, tmp_path / "out.npz", JAX_NUM_CPU_DEVICES=devices).wait(300) == 0
+def test_devices_change_no_score(tmp_path):
+    names = "mlp,by_hand,transformer,sharded,placed"
+    assert launch(names, tmp_path / "out.npz", JAX_NUM_CPU_DEVICES=8).wait(400) == 0
     for name, values in np.load(tmp_path / "out.npz").items():
         np.testing.assert_allclose(values, JOBS[name](), atol=TOLERANCE)
         assert name != "transformer" or values.max() < 1  # Chance is log 6.

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import jax
 import joblib
 import psutil
-from jax.sharding import NamedSharding, PartitionSpec, Sharding, SingleDeviceSharding
+from jax.sharding import NamedSharding, PartitionSpec, Sharding
 
 from whiteout_jax.aliases import PyTree
 from whiteout_jax.nn.hook import SWEEP_AXIS
@@ -59,7 +59,7 @@ class Hardware:
     def sharding(self) -> Sharding:
         """Puts each row of a chunk on the device that will run it."""
         if len(self.devices) == 1:
-            return SingleDeviceSharding(self.devices[0])
+            return jax.sharding.make_single_device_sharding(self.devices[0])
         return NamedSharding(mesh_of(self.devices), PartitionSpec(SWEEP_AXIS))
 
     def place(self, rows: PyTree) -> PyTree:

@@ -114,7 +114,8 @@ def prepare_sweep(
     A later call may bring other values in the grid, another key, other data of the same shapes and
     another number of epochs. Any other change is noticed and traced again: another kind of
     setting, other shapes, JAX's settings, or a new value of a variable that your functions read.
-    Only what they read from outside Python, such as a file or the environment, is not watched.
+    What they read from a file, the environment, the clock or a random generator is not watched.
+    The manual has the whole list.
 
     Args:
         build: Makes a model, as `build(setting, rngs)`.
