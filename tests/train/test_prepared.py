@@ -94,9 +94,27 @@ def test_whatever_changes_the_program_changes_the_answer(monkeypatch, traces):
     assert first_loss(np.ones((2, 2), "f")) == 60
 
 
+def test_an_objective_that_reads_the_model_being_passed_sees_its_new_weights():
+    def distance_from_anchor(model, batch, key):
+        return (model.w[...] - anchor.w[...]) ** 2 + model.w[...]
+
+    anchor, x = Scaled(Settings(1.0)), np.ones((2, 1), "f")
+    train = wj.prepare_fit(optimizer=SGD, objective=distance_from_anchor)
+    for expected in (1.0, 0.9):
+        run = train(anchor, x, epochs=1, key=0)
+        assert run.history["loss"].item() == pytest.approx(expected)
+        anchor = run.model
+
+
 class Slotted:
     __slots__ = ("rate",)
     default = 0.0
+
+
+def imports_its_rate():
+    from my_config import rate
+
+    return rate
 
 
 def changes():
@@ -104,7 +122,7 @@ def changes():
     items, table, space, slotted = [1], {"a": {"b": 1}}, types.SimpleNamespace(a=1), Slotted()
     teacher, rate, slotted.rate, config.rate = nnx.Linear(1, 1, rngs=nnx.Rngs(0)), 1, 1, 1
 
-    queue, series = collections.deque(), pd.Series([1.0])
+    queue, series, buffer = collections.deque(), pd.Series([1.0]), bytearray()
 
     def rebind():
         nonlocal rate
@@ -118,12 +136,16 @@ def changes():
     yield lambda: [config.rate for _ in "nested"], lambda: setattr(config, "rate", 2)
     yield lambda: queue, lambda: queue.append(1)
     yield lambda: series, lambda: series.__setitem__(0, 2.0)
+    yield lambda: buffer, lambda: buffer.append(1)
+    yield functools.partial(lambda module: module.rate, config), lambda: setattr(config, "rate", 3)
+    yield imports_its_rate, lambda: setattr(config, "rate", 4)
     yield teacher.__call__, lambda: teacher.kernel.set_value(jnp.zeros((1, 1)))
     yield optax.adam(lambda step: rate), rebind
     yield jax.tree.structure(wj.scheduled(wj.Whiteout(), lam=lambda step: rate)), rebind
 
 
-def test_the_record_sees_each_way_in_which_a_function_reads_a_value():
+def test_the_record_sees_each_way_in_which_a_function_reads_a_value(monkeypatch):
+    monkeypatch.setitem(sys.modules, "my_config", config)
     for function, change in changes():
         before = captured(function)
         assert captured(function) == before

@@ -4,13 +4,14 @@
 variables had then. A prepared fit compares these records instead, and traces again on a change.
 """
 
+import array
 import collections
 import contextlib
 import dataclasses
 import functools
 import sys
 import types
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Iterator
 
 import jax
 import numpy as np
@@ -37,17 +38,16 @@ class _Identity:
         return isinstance(other, _Identity) and self._value is other._value
 
 
-def captured(*roots: object, ignored: Collection[int] = ()) -> list[object]:
+def captured(*roots: object) -> list[object]:
     """A record, to compare with `==`, of all that `roots` can reach, and of JAX's own settings.
 
     It follows closures, default arguments, the global variables that a function names, and the
-    contents of containers, objects and classes. It cannot see what is read from outside Python,
-    such as a file, a clock or the environment. If there is too much to follow, the record equals
-    no other.
+    contents of containers, objects, classes and modules. It cannot see what is read from outside
+    Python, such as a file, a clock or the environment. If there is too much to follow, the record
+    equals no other.
 
     Args:
         *roots: Functions, or any other objects.
-        ignored: The ids of objects that are not to be followed.
 
     Examples:
         >>> config = {"rate": 0.1}
@@ -59,7 +59,7 @@ def captured(*roots: object, ignored: Collection[int] = ()) -> list[object]:
     """
     meshes = (jax.sharding.get_abstract_mesh(), jax.sharding.get_mesh())
     record: list[object] = [jax.config.values, meshes]
-    waiting = list(roots)
+    waiting, modules = list(roots), _ModuleVariables()
     seen: dict[int, tuple[int, object]] = {}  # It holds each object, so that no id is used twice.
     while waiting:
         node = waiting.pop()
@@ -67,32 +67,78 @@ def captured(*roots: object, ignored: Collection[int] = ()) -> list[object]:
             record.append((type(node), node))
         elif id(node) in seen:
             record.append(seen[id(node)][0])
-        elif id(node) not in ignored:
+        else:
             seen[id(node)] = len(seen), node
+            modules.meet(node)
             label, children = _parts(node)
             if len(record) + len(waiting) + len(children) > _MOST_OBJECTS:
                 return [object()]
             record.append((label, len(children)))
             waiting += children
+        if not waiting:
+            waiting = modules.newly_readable()
     return record
 
 
 def captured_by_model(model: nnx.Module, variables: nnx.State, *others: object) -> list[object]:
-    """The same for a model's code and static attributes, without the values of its `variables`."""
-    roots, ignored = list(others), set(map(id, jax.tree.leaves(variables)))
+    """The same for a model's code and static attributes, without the values of its `variables`.
+
+    Those values do count if a function reaches the model by another way, as through a closure.
+    """
+    arrays = set(map(id, jax.tree.leaves(variables)))
+    roots = list(others)
     for path, node in nnx.iter_graph(model):
-        if isinstance(node, nnx.Pytree | nnx.Variable):
+        if isinstance(node, nnx.Variable):  # Its metadata may have hooks, such as `on_get_value`.
+            roots += [type(node), *filter(callable, node.get_metadata().values())]
+        elif isinstance(node, nnx.Pytree):
             roots.append(type(node))
-            ignored.add(id(node))
         elif not str(path[-1]).startswith("_pytree__"):  # NNX's own book-keeping.
-            roots.append(node)
-    return captured(*roots, ignored=ignored)
+            leaves, structure = jax.tree.flatten(node, is_leaf=_is_graph_node)
+            roots += [
+                leaf for leaf in leaves if not _is_graph_node(leaf) and id(leaf) not in arrays
+            ]
+            if not jax.tree_util.treedef_is_leaf(structure):
+                roots.append(structure)
+    return captured(*roots)
+
+
+def _is_graph_node(node: object) -> bool:
+    return isinstance(node, nnx.Pytree | nnx.Variable)
+
+
+class _ModuleVariables:
+    """Finds what may be read from the user's own modules, such as `self.config.RATE`.
+
+    A module can hold far too much to follow. Only a variable that some function names can be read.
+    """
+
+    def __init__(self) -> None:
+        self._modules: list[types.ModuleType] = []
+        self._names: set[str] = set()
+        self._followed: set[tuple[int, str]] = set()
+
+    def meet(self, node: object) -> None:
+        if isinstance(node, types.ModuleType) and not _is_library(node.__name__):
+            self._modules.append(node)
+        elif isinstance(node, types.FunctionType) and _is_users(node):
+            self._names.update(_names_in(node.__code__))
+
+    def newly_readable(self) -> list[object]:
+        found = []
+        for module in self._modules:
+            for name in sorted(self._names & vars(module).keys()):
+                if (id(module), name) not in self._followed:
+                    self._followed.add((id(module), name))
+                    found.append(vars(module)[name])
+        return found
 
 
 def _parts(node: object) -> tuple[object, list[object]]:
     """What to compare of an object itself, and the objects that it refers to."""
     if isinstance(node, jax.Array | types.ModuleType):
         return _Identity(node), []
+    if isinstance(node, bytearray | array.array | memoryview):
+        return type(node), [bytes(node)]
     if isinstance(node, FlaxId):  # A serial number, which each new Linen module gets.
         return type(node), []
     if isinstance(node, FrozenDict):  # Reading a value would wrap it in a new object.
@@ -134,12 +180,12 @@ def _of_subclass(container: object) -> list[object]:
 def _contents(array_like: object) -> object:
     """Names the values in a NumPy array, a data frame or a tensor, which can change in place."""
     try:
-        array = np.asarray(array_like)
+        values = np.asarray(array_like)
     except (TypeError, ValueError, RuntimeError):  # Such as a tensor on a GPU.
         return object()
-    if array.dtype.kind in "biuf":
-        return storage.digest(array)
-    return array.dtype, repr(array.tolist())
+    if values.dtype.kind in "biuf":
+        return storage.digest(values)
+    return values.dtype, repr(values.tolist())
 
 
 def _is_library(module_name: str) -> bool:
@@ -171,23 +217,21 @@ def _read_by_function(function: types.FunctionType) -> list[object]:
     for cell in function.__closure__ or ():
         with contextlib.suppress(ValueError):  # The variable has no value yet.
             values.append(cell.cell_contents)
-    if _is_library(function.__globals__.get("__name__", "")):
+    if not _is_users(function):
         return values
-    names = sorted(set(_names_in(function.__code__)))
-    values += _named(function.__globals__, names)
-    values += _named(sys.modules, names)  # The function may import a module in its own body.
-    # The function may read `config.RATE` from a module of its user's, or `project.config.RATE`.
-    followed: set[int] = set()
-    for value in values:  # The list grows as modules are met.
-        is_own_module = isinstance(value, types.ModuleType) and not _is_library(value.__name__)
-        if is_own_module and id(value) not in followed:
-            followed.add(id(value))
-            values.extend(_named(vars(value), names))
+    scope = function.__globals__
+    for name in sorted(set(_names_in(function.__code__))):
+        if name in scope:
+            values.append(scope[name])
+        # The function may import a module in its own body, perhaps from its own package.
+        for full_name in (name, f"{scope.get('__package__')}.{name}"):
+            if full_name in sys.modules:
+                values.append(sys.modules[full_name])
     return values
 
 
-def _named(namespace: Mapping[str, object], names: list[str]) -> list[object]:
-    return [namespace[name] for name in names if name in namespace]
+def _is_users(function: types.FunctionType) -> bool:
+    return not _is_library(function.__globals__.get("__name__", ""))
 
 
 def _names_in(code: types.CodeType) -> Iterator[str]:
