@@ -1,17 +1,14 @@
 """Linen models and `(init, apply)` pairs as NNX modules, so that one step trains them all."""
 
-import contextlib
 import dataclasses
 import inspect
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import ClassVar, Generic, TypeVar
 
-import flax.errors
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
 from flax import nnx
-from flax.linen.module import InterceptorContext
 from flax.typing import VariableDict
 from jax import Array
 from jax.tree_util import GetAttrKey, KeyPath
@@ -22,18 +19,13 @@ from whiteout_jax.nn.linen import NoisyLinen
 from whiteout_jax.noise.base import Noise
 from whiteout_jax.noise.sampling import derive
 from whiteout_jax.programs.program import Program
+from whiteout_jax.train.linen_modes import evaluating, in_mode
 
 Held = TypeVar("Held")
 Linen = nn.Module | NoisyLinen
 Wrapped = TypeVar("Wrapped", bound=Linen)
 Pair = tuple[Callable[[Array, Data], Params], Callable[..., Data]]
 Model = nnx.Module | Linen | tuple[Linen, VariableDict] | Pair
-
-# The names by which a Linen model is told that it trains, and their values when it does.
-_TRAINING_FLAGS = {
-    **dict.fromkeys(["train", "training", "is_train", "is_training"], True),
-    "deterministic": False,
-}
 
 
 def _is_variable(node: object) -> bool:
@@ -185,9 +177,9 @@ class LinenModel(Functional):
 
     def __call__(self, *args: Data, **kwargs: Data) -> Data:
         key, step = self._draw()
-        module, flags = _in_mode(_module(self._model.value), training=key is not None)
+        module, flags = in_mode(_module(self._model.value), training=key is not None)
         if key is None:
-            with _evaluating(module):
+            with evaluating(module):
                 return module.apply(self.variables, *args, **flags | kwargs)
         # Linen draws any stream that it was not given from "params".
         rngs = {"params": derive(key, 0), "dropout": derive(key, 1)}
@@ -202,9 +194,9 @@ class LinenModel(Functional):
         """The outputs with the noise drawn from `key`, and with all else in evaluation mode."""
         if not isinstance(self._model.value, NoisyLinen):
             raise ValueError("The model has no noisy layer. Fit the result of `convert_linen`.")
-        module, flags = _in_mode(self._model.value.model, training=False)
+        module, flags = in_mode(self._model.value.model, training=False)
         options: dict[str, Data] = {**flags, "noise_key": key, "step": self.clock[...]}
-        with _evaluating(module):
+        with evaluating(module):
             return self._wrapping(module).apply(self.variables, x, **options)
 
     def _wrapping(self, module: nn.Module) -> Linen:
@@ -242,44 +234,6 @@ def _with_noises(model: Wrapped, noises: list[Noise]) -> Wrapped:
     return dataclasses.replace(model, noise=noises[0]) if noises else model
 
 
-def _in_mode(module: nn.Module, *, training: bool) -> tuple[nn.Module, dict[str, Data]]:
-    """Sets the flags that are fields of the module, and returns those that are arguments."""
-    flags: dict[str, Data] = {name: value == training for name, value in _TRAINING_FLAGS.items()}
-    fields = {field.name for field in dataclasses.fields(module)}
-    as_fields = {name: flags[name] for name in fields & set(flags)}
-    if as_fields:
-        module = module.clone(**as_fields)
-    # As a field, this one pins a BatchNorm for good, so it is set only as an argument.
-    flags["use_running_average"] = not training
-    arguments = set(inspect.signature(module.__call__).parameters) - fields
-    return module, {name: flags[name] for name in arguments & set(flags)}
-
-
-def _skip_dropout(
-    method: Callable[..., Data],
-    args: Sequence[Data],
-    kwargs: Mapping[str, Data],
-    context: InterceptorContext,
-) -> Data:
-    if isinstance(context.module, nn.Dropout) and context.method_name == "__call__":
-        return args[0] if args else kwargs["inputs"]
-    return method(*args, **kwargs)
-
-
-@contextlib.contextmanager
-def _evaluating(module: nn.Module) -> Iterator[None]:
-    """With no random stream and nothing mutable, a layer that is still training cannot hide."""
-    try:
-        with nn.intercept_methods(_skip_dropout):
-            yield
-    except (flax.errors.InvalidRngError, flax.errors.ModifyScopeVariableError) as error:
-        raise ValueError(
-            f"{type(module).__name__} draws random numbers or updates its statistics even when it "
-            f"is evaluated. Give its __call__ an argument, one of {list(_TRAINING_FLAGS)}, that "
-            "switches those layers. Or pass an (init, apply) pair."
-        ) from error
-
-
 def as_module(
     model: Model, key: Array, x: Data, *, tracing: bool = False, setting: object = None
 ) -> nnx.Module:
@@ -315,7 +269,7 @@ def _linen_model(model: Linen, key: Array, x: Data, tracing: bool) -> LinenModel
         if isinstance(model, NoisyLinen):
             return LinenModel(dataclasses.replace(model, model=module), variables, key)
         return LinenModel(module, variables, key)
-    module, flags = _in_mode(_module(model), training=True)
+    module, flags = in_mode(_module(model), training=True)
 
     def init(key: Array, x: Data) -> VariableDict:
         return module.init(key, x, **flags)
