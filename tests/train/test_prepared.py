@@ -5,6 +5,7 @@ import dataclasses
 import functools
 import sys
 import types
+from contextlib import nullcontext
 
 import chex
 import flax.linen as nn
@@ -17,6 +18,7 @@ import pytest
 from flax import nnx
 
 import whiteout_jax as wj
+from whiteout_jax.programs.traces import without_key_type
 from whiteout_jax.train import prepared
 from whiteout_jax.train.captured import captured, captured_by_model
 
@@ -40,7 +42,7 @@ class Head(nn.Module):
 
 
 def outcome(run):
-    return nnx.to_pure_dict(nnx.state(run.model)), run.history
+    return jax.tree.map(without_key_type, nnx.to_pure_dict(nnx.state(run.model))), run.history
 
 
 @pytest.mark.parametrize("kind", ["nnx", "linen"])
@@ -57,9 +59,26 @@ def test_new_values_give_the_plain_fit_with_no_new_trace(kind, blobs, traces):
     run = train(build(0.3, 1), x[::-1] * 2, y[::-1], epochs=4, key=1)
     assert len(traces) == 1
     plain = wj.fit(build(0.3, 1), x[::-1] * 2, y[::-1], optimizer=SGD, epochs=4, key=1)
-    chex.assert_trees_all_equal(outcome(run), outcome(plain))
+    chex.assert_trees_all_close(outcome(run), outcome(plain), atol=1e-6)
     with pytest.raises(ValueError, match="labels 0 to 2"):
         train(build(0.3, 1), x, y + 1, epochs=1, key=0)
+
+
+def test_only_a_brief_fit_that_is_not_prepared_compiles_quickly(blobs, monkeypatch):
+    def stop(*_, **__):
+        raise InterruptedError
+
+    def compiles_quickly(train, epochs):
+        asked = []
+        monkeypatch.setattr(prepared, "compiling_quickly", lambda: asked.append(1) or nullcontext())
+        with pytest.raises(InterruptedError):
+            train(nnx.Linear(6, 3, rngs=nnx.Rngs(0)), *blobs, epochs=epochs, key=0)
+        return bool(asked)
+
+    monkeypatch.setattr(prepared.Trainer, "train", stop)
+    fit = functools.partial(wj.fit, optimizer=SGD)
+    assert compiles_quickly(fit, 100) and not compiles_quickly(fit, 10**6)
+    assert not compiles_quickly(wj.prepare_fit(optimizer=SGD), 100)
 
 
 @dataclasses.dataclass

@@ -33,6 +33,9 @@ from whiteout_jax.train.trainer import Advance, Validate
 
 _LARGEST_REARRANGED = 2**16  # A model with larger kernels gains nothing from another layout.
 _LARGEST_TRANSPOSED = 2**20  # A second copy of a larger table is not worth its memory.
+# Round figures, which serve only to tell a fit of a second from a longer one.
+_CPU_MULTIPLICATIONS_PER_SECOND, _CPU_BYTES_PER_SECOND, _CPU_SECONDS_PER_STEP = 5e10, 2e10, 1e-5
+_OPTIMISING_SECONDS = 1.0
 
 
 @dataclasses.dataclass(frozen=True)
@@ -80,8 +83,11 @@ class CompiledFit:
         self.placement = Placement.as_given(variables, data)
         forward = self._trace_forward(Member(variables, key, training.rows))
         self._outline = Outline.of(forward)
+        self._multiplications = placement.count_multiplications(forward)  # For all the rows.
+        trained = jax.tree.leaves(nnx.filter_state(variables, options.trainable))
+        self._weight_bytes = sum(np.size(w) * jnp.result_type(w).itemsize for w in trained)
         if self.placement.mesh is None:
-            devices = options.devices or self._useful_devices(forward, variables, data)
+            devices = options.devices or self._useful_devices((variables, data))
             self.placement = Placement.data_parallel(devices) if devices else self.placement
         elif options.devices:
             raise ValueError("The model or the data lie on a mesh already. Leave out `devices`.")
@@ -124,17 +130,22 @@ class CompiledFit:
                 require_heard(self._learner(member).model, few_rows)
         return trace
 
-    def _useful_devices(
-        self, forward: jax.extend.core.ClosedJaxpr, variables: nnx.State, data: PyTree
-    ) -> Sequence[jax.Device]:
+    def _useful_devices(self, arrays: PyTree) -> Sequence[jax.Device]:
         """All the accelerators if a step is large enough to gain from them, and otherwise none."""
-        devices = placement.spare_accelerators((variables, data))[: self._step_rows]
-        if len(devices) < 2:
-            return []
-        per_step = placement.count_multiplications(forward) * self._step_rows / self._traced_rows
-        trained = nnx.filter_state(variables, self._options.trainable)
-        weight_bytes = sum(leaf.nbytes for leaf in jax.tree.leaves(trained))
-        return devices if placement.gains_from_devices(len(devices), per_step, weight_bytes) else []
+        devices = placement.spare_accelerators(arrays)[: self._step_rows]
+        per_step = self._multiplications * self._step_rows / self._traced_rows
+        if placement.gains_from_devices(len(devices), per_step, self._weight_bytes):
+            return devices
+        return []
+
+    def is_brief(self, epochs: int) -> bool:
+        """Whether training on a CPU would take less time than optimising its programs does."""
+        steps = self._traced_rows / self._step_rows
+        # An optimizer goes over the weights several times in each step.
+        moved = self._outline.total_bytes + steps * 10 * self._weight_bytes
+        computing = 3 * self._multiplications / _CPU_MULTIPLICATIONS_PER_SECOND
+        seconds = computing + moved / _CPU_BYTES_PER_SECOND + steps * _CPU_SECONDS_PER_STEP
+        return self._is_scanned and epochs * seconds < _OPTIMISING_SECONDS
 
     def member(self, variables: nnx.State, key: Array, training: Source) -> Member:
         """One call's arrays, on their devices."""

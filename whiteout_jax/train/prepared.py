@@ -12,6 +12,7 @@ from jax import Array
 
 from whiteout_jax.aliases import Data, PyTree
 from whiteout_jax.noise.sampling import as_key
+from whiteout_jax.programs.program import compiling_quickly
 from whiteout_jax.train import objectives
 from whiteout_jax.train.batches import first_rows, padded_length, require_count
 from whiteout_jax.train.captured import captured_by_model
@@ -35,7 +36,8 @@ class PreparedFit:
     """See `prepare_fit`, whose arguments these are.
 
     Attributes:
-        once: Whether it will be called just once, so that no trace need be kept.
+        once: Whether it will be called just once, so that no trace need be kept, and a brief
+            fit is better compiled quickly than well.
     """
 
     optimizer: Optimizer
@@ -107,7 +109,9 @@ class PreparedFit:
             )
             trainer.resume(Checkpoint(resume.epoch, compiled.placement.put(state)), resume.history)
         del state  # Its memory is free once the trainer has moved on.
+        is_brief = self.once and compiled.is_brief(epochs)
         with (
+            compiling_quickly() if is_brief else contextlib.nullcontext(),
             _attaching_result(trainer, frame, compiled.placement),
             termination_raises(),
             progress_bar(progress, total=epochs, unit="epoch") as bar,
