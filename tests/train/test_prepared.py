@@ -155,6 +155,7 @@ def changes():
     yield lambda: [config.rate for _ in "nested"], lambda: setattr(config, "rate", 2)
     yield lambda: queue, lambda: queue.append(1)
     yield lambda: series, lambda: series.__setitem__(0, 2.0)
+    yield lambda: series, lambda: setattr(series, "index", ["relabelled"])
     yield lambda: buffer, lambda: buffer.append(1)
     yield functools.partial(lambda module: module.rate, config), lambda: setattr(config, "rate", 3)
     yield imports_its_rate, lambda: setattr(config, "rate", 4)

@@ -24,7 +24,9 @@ from whiteout_jax.data import storage
 
 _PLAIN = (type(None), bool, int, float, complex, str, bytes, np.generic, np.dtype, range)
 # The variables of these packages' modules and classes are taken to be constants.
-_LIBRARIES = {"whiteout_jax", "jax", "jaxlib", "flax", "optax", "chex", "equinox", "numpy"}
+_LIBRARIES = {
+    "whiteout_jax", "jax", "jaxlib", "flax", "optax", "chex", "equinox", "numpy", "pandas", "scipy",
+}  # fmt: skip
 _MOST_OBJECTS = 50_000
 
 
@@ -162,8 +164,11 @@ def _parts(node: object) -> tuple[object, list[object]]:
     if isinstance(node, type):
         own_classes = [cls for cls in node.__mro__ if not _is_library(cls.__module__)]
         return node, [_members(cls) for cls in own_classes]
-    if hasattr(type(node), "__array__") and not isinstance(node, nnx.Variable):
+    if type(node) is np.ndarray:
         return _contents(node), []
+    if hasattr(type(node), "__array__") and not isinstance(node, nnx.Variable):
+        labels = getattr(node, "axes", None)  # Those of a data frame's rows and columns.
+        return (_contents(node), _Identity(node)), [labels, type(node), *_attributes(node)]
     if dataclasses.is_dataclass(node):
         fields = [getattr(node, field.name, None) for field in dataclasses.fields(node)]
         return type(node), [type(node), *fields, getattr(node, "__dict__", None)]
