@@ -326,6 +326,7 @@ def test_a_closure_inside_a_linen_module_is_read_afresh():
     scaled = nnx.bridge.ToNNX(linen.Sequential([lambda h: gain[0] * h]), rngs=nnx.Rngs(0))
     layer = wj.NoisyLinear(4, 3, noise=wj.Whiteout(0.1), rngs=nnx.Rngs(0))
     model = nnx.Sequential(layer, scaled.lazy_init(X @ W))
-    before = jax.tree.leaves(theory.sensitivity(model, X))[0]
+    before = float(jax.tree.leaves(theory.sensitivity(model, X))[0])
     gain[0] = 5.0
-    assert jax.tree.leaves(theory.sensitivity(model, X))[0] == pytest.approx(25 * before, rel=1e-4)
+    after = float(jax.tree.leaves(theory.sensitivity(model, X))[0])
+    assert after == pytest.approx(25 * before, rel=1e-4)
