@@ -94,12 +94,8 @@ def schedule(rows: int, epochs: int) -> tuple[int, int | None]:
 class _Training(Training):
     """Compiles quickly the programs that would take longer to compile than to run.
 
-    Those are initialising, scoring, and training a linear model on a table that is one batch.
+    Those are scoring, and training a linear model on a table that is one batch.
     """
-
-    def start(self, run: Run, weights: nnx.State | None) -> State:
-        with compiling_quickly():
-            return super().start(run, weights)
 
     def advance(self, run: Run, state: State, first: int, last: int) -> State:
         is_brief = self.batch_size is None and len(state.params["layers"]) == 1

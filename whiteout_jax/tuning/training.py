@@ -16,6 +16,7 @@ from jax import Array
 from whiteout_jax.aliases import PyTree, Setting
 from whiteout_jax.data.storage import Arrays
 from whiteout_jax.noise.sampling import derive
+from whiteout_jax.programs.program import compiling_quickly
 from whiteout_jax.train import objectives, optimizers, scoring
 from whiteout_jax.train.batches import Batch, Rows
 from whiteout_jax.train.checks import TargetCheck
@@ -200,7 +201,8 @@ class Training:
     def start(self, run: Run, weights: nnx.State | None) -> State:
         # Without the rows, one program starts the folds of every length.
         reads: Reads = "train" if run.traits.starts_from_rows else "nothing"
-        return run(self._start, weights, self.shared, reads=reads)
+        with compiling_quickly():  # It does little but fill arrays.
+            return run(self._start, weights, self.shared, reads=reads)
 
     def _start(self, member: Member, weights: nnx.State | None, streamed: Batch | None) -> State:
         state = self.learner(member, streamed).start(weights)
