@@ -40,7 +40,9 @@ def prune_by_magnitude(model, fraction):
     layers = wj.list_layers(model)
     cut = np.quantile(np.concatenate([np.abs(a.kernel).ravel() for a in layers]), fraction)
     for layer in layers:
-        layer.parameter[...] = layer.turn(jnp.where(jnp.abs(layer.kernel) > cut, layer.kernel, 0))
+        layer.parameter[...] = layer.transpose_if_needed(
+            jnp.where(jnp.abs(layer.kernel) > cut, layer.kernel, 0)
+        )
     return wj.prune(model, fraction=fraction)  # Zeros rank lowest, so this only sets the masks.
 
 

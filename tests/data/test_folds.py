@@ -13,7 +13,7 @@ def test_folds_partition_the_rows_and_part_no_group_or_duplicate(seed, count, gr
     x, y = rng.integers(0, 400, (60, 1)), rng.choice(3, 60, p=[0.6, 0.37, 0.03])
     x[-1], y[-1] = x[0], y[0]
     groups = np.arange(60) // 3 if grouped else None
-    splits = folds.make_folds(folds.bind(folds.copies([x], [y]), groups), y, count, seed)
+    splits = folds.make_folds(folds.join_groups(folds.copies([x], [y]), groups), y, count, seed)
     assert sorted(np.concatenate([held for _, held in splits])) == list(range(60))
     for train, held in splits:
         assert len(held) and (0 in held) == (59 in held)

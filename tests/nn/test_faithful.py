@@ -15,7 +15,7 @@ from flax import nnx
 
 import whiteout_jax as wj
 from whiteout_jax.nn.passes import one_pass
-from whiteout_jax.nn.silence import require_heard
+from whiteout_jax.nn.silence import require_noise_is_used
 
 KEY, X = jax.random.key(0), jnp.ones((4, 2))
 NOISE = wj.Whiteout(0.1, 0.1, mode="multiplicative")
@@ -79,9 +79,9 @@ def test_a_subclass_that_bypasses_its_hook_is_shown_or_refused():
 
 def test_weights_that_are_read_directly_are_shown_or_refused():
     assert "outside any layer" in str(wj.list_layers(convert(Reader()))[-1])
-    require_heard(convert(Reader(), layers=["called", "spare"]), X)
+    require_noise_is_used(convert(Reader(), layers=["called", "spare"]), X)
     with pytest.raises(ValueError, match="weights of 'read' without noise"):
-        require_heard(convert(Reader()), X)
+        require_noise_is_used(convert(Reader()), X)
 
 
 def test_a_subclass_that_calls_super_keeps_its_code_and_pickles():

@@ -95,7 +95,7 @@ def test_compact_removes_what_is_dead_and_keeps_the_outputs(make):
     last[3] = 0  # An unused unit, which alone reads unit 3 before it, which alone reads input 4.
     second[3, :3] = first[4, :3] = 0
     for layer, mask in zip(wj.list_layers(model), (first, second, last), strict=True):
-        layer.parameter[...] *= layer.turn(mask)
+        layer.parameter[...] *= layer.transpose_if_needed(mask)
     small = wj.compact(model)
     assert [layer.kernel.shape for layer in wj.list_layers(small)] == [(4, 2), (2, 2), (2, 2)]
     np.testing.assert_allclose(small(X), model(X), atol=1e-5)

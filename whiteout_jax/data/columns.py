@@ -26,7 +26,7 @@ _MANY_CATEGORIES = 20  # Past this many, a label that occurs once is not made a 
 
 
 @dataclasses.dataclass
-class Typed:
+class TypedColumns:
     """What the columns turned out to be.
 
     Attributes:
@@ -48,13 +48,13 @@ class Typed:
 
 def type_columns(
     table: Table, positions: Iterable[int], keep: Collection[int], categorical: Collection[int]
-) -> Typed:
+) -> TypedColumns:
     """Types the columns at `positions`, and leaves out those that nothing can be learnt from."""
     values = table.numbers  # The columns that are not plain have free places here.
     lows, highs = np.fmin.reduce(values, 1).tolist(), np.fmax.reduce(values, 1).tolist()
     gap_counts = np.isnan(values).sum(1).tolist()
     whole = are_whole(values)
-    typed = Typed()
+    typed = TypedColumns()
     used, empty = [], []
     for position in positions:
         name = table.names[position]
@@ -232,7 +232,7 @@ def require_one_spelling(name: str, labels: Iterable[str]) -> None:
             )
 
 
-def _fit_limits(typed: Typed, rows: int) -> None:
+def _fit_limits(typed: TypedColumns, rows: int) -> None:
     """Drops the flags for gaps where they are of no use or do not fit, and checks the width."""
     flagged = {name: column for name, column in typed.columns.items() if column.flags_gaps}
     width = len(Features(typed.columns).sources)

@@ -160,7 +160,7 @@ class Features:
             >>> features.encode(pd.DataFrame({"sex": ["m"], "age": [40]})).tolist()
             [[40.0, 0.0, 1.0]]
         """
-        return self.spread(self.read(Table(frame)))
+        return self.to_matrix(self.read(Table(frame)))
 
     def read(self, table: Table) -> np.ndarray:
         """Columns x rows of quantities and of categories' positions."""
@@ -183,7 +183,7 @@ class Features:
             raise TableError(*(fault.without("ignore", "categorical") for fault in faults))
         return values
 
-    def spread(self, values: np.ndarray) -> np.ndarray:
+    def to_matrix(self, values: np.ndarray) -> np.ndarray:
         """What `read` gave as a matrix of rows x inputs, with one-hot categories and gap flags."""
         matrix = values if len(self.sources) == len(values) else values[self.sources]
         start = 0

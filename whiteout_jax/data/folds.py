@@ -91,7 +91,7 @@ def _group_codes(groups: ArrayLike, rows: int) -> np.ndarray:
     return codes
 
 
-def bind(duplicates: np.ndarray, groups: ArrayLike | None = None) -> np.ndarray:
+def join_groups(duplicates: np.ndarray, groups: ArrayLike | None = None) -> np.ndarray:
     """Numbers the units that no split may cut: groups, joined wherever they share a duplicate."""
     if groups is None:
         return duplicates

@@ -10,7 +10,7 @@ import pandas as pd
 
 from whiteout_jax.data import folds, leaks
 from whiteout_jax.data.cells import Cells, Table
-from whiteout_jax.data.columns import Typed
+from whiteout_jax.data.columns import TypedColumns
 from whiteout_jax.data.faults import Fault, refusal, remedy
 from whiteout_jax.data.identifiers import FEW, named_as_identifier
 
@@ -71,7 +71,7 @@ def _codes_or_nan(cells: Cells, pattern: str | None = None) -> np.ndarray:
 def _joined(units: np.ndarray, codes: np.ndarray) -> np.ndarray:
     """The units, joined wherever they share a code."""
     own_codes = -1 - np.arange(len(codes))  # A row with no code is joined to nothing.
-    return folds.bind(units, np.where(np.isnan(codes), own_codes, codes))
+    return folds.join_groups(units, np.where(np.isnan(codes), own_codes, codes))
 
 
 def _has_repeats(codes: np.ndarray) -> bool:
@@ -86,7 +86,7 @@ def _share_in_several_units(codes: np.ndarray, units: Units) -> float:
     return float((units_with_code > 1).mean())
 
 
-class Inquiry:
+class GroupSearch:
     """Looks for groups that the user has not named.
 
     Args:
@@ -100,7 +100,7 @@ class Inquiry:
     def __init__(
         self,
         table: Table,
-        typed: Typed,
+        typed: TypedColumns,
         outcome: leaks.Outcome,
         groups: int | None,
         keep: Collection[int],
@@ -110,14 +110,14 @@ class Inquiry:
         self.names = list(typed.columns)
         self.candidates = leaks.screen(typed.values, outcome)
 
-    def settle(self, members: np.ndarray | None, y: np.ndarray) -> np.ndarray | None:
+    def run(self, members: np.ndarray | None, y: np.ndarray) -> np.ndarray | None:
         """Adds its faults and notes to `typed`. Returns the groups, perhaps with rows joined."""
 
         @functools.cache
         def units() -> np.ndarray:  # Most tables never need them.
             unread = [self.table.cells(position).codes for position in self.typed.faulty]
             copies = folds.copies([self.typed.values.T, *unread], [pd.factorize(y)[0]])
-            return folds.bind(copies, members)
+            return folds.join_groups(copies, members)
 
         suspects = list(self._suspects(units))
         if suspects:

@@ -18,7 +18,7 @@ from whiteout_jax.noise.base import Noise
 Model = TypeVar("Model", bound=nnx.Module)
 
 
-def plug(layer: Layer) -> NoisyMap:
+def ensure_hook(layer: Layer) -> NoisyMap:
     """The layer's `NoisyMap`. One of Flax's own layers is given one, in place, if it has none."""
     if layer.hook is not None:
         return layer.hook
@@ -39,7 +39,7 @@ def plug(layer: Layer) -> NoisyMap:
 
 def _remove_noise(layer: Layer) -> None:
     if layer.pruned:
-        layer.parameter[...] = layer.turn(layer.kernel)
+        layer.parameter[...] = layer.transpose_if_needed(layer.kernel)
     if layer.hook is None:
         return
     if layer.spec is None:
@@ -62,7 +62,7 @@ def _set_noise(layer: Layer, hook: NoisyMap, noise: Noise) -> None:
 
 
 def _start_noise(layer: Layer, noise: Noise, key: Array) -> None:
-    hook = plug(layer)
+    hook = ensure_hook(layer)
     hook.start(key, layer.stack)
     _set_noise(layer, hook, noise)
 
@@ -110,7 +110,7 @@ def convert(
         if chosen is not None:
             _start_noise(layer, chosen, sampling.derive(key, index))
         elif layer.noise is not None:  # It keeps the noise that it had, with a new stream.
-            plug(layer).start(sampling.derive(key, index), layer.stack)
+            ensure_hook(layer).start(sampling.derive(key, index), layer.stack)
     mark_passes(noisy)
     return noisy
 
@@ -158,5 +158,5 @@ def set_noise(model: nnx.Module, noise: NoiseChoice) -> None:
     for layer in converted:
         chosen = choose(noise, None, layer)
         if chosen is not None:
-            _set_noise(layer, plug(layer), chosen)
+            _set_noise(layer, ensure_hook(layer), chosen)
     mark_passes(model)

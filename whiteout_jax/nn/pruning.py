@@ -9,7 +9,7 @@ from flax import nnx
 from jax import Array
 from jax.sharding import NamedSharding
 
-from whiteout_jax.nn.convert import Model, plug
+from whiteout_jax.nn.convert import Model, ensure_hook
 from whiteout_jax.nn.hook import Mask
 from whiteout_jax.nn.listing import list_layers, noisy_layers
 from whiteout_jax.nn.pytree import arrays_of
@@ -78,10 +78,12 @@ def prune(model: Model, *, fraction: float | None = None, below: float | None = 
     # Layers with tied weights may lay them out differently, so the masks follow the parameters.
     mask_of_parameter = {}
     for layer, mask in zip(layers, masks, strict=True):
-        mask_of_parameter[id(layer.parameter)] = layer.turn(_placed_like(layer.kernel, mask))
+        mask_of_parameter[id(layer.parameter)] = layer.transpose_if_needed(
+            _placed_like(layer.kernel, mask)
+        )
     for layer in list_layers(pruned):
         if id(layer.weights) in mask_of_parameter and not layer.obstacle:
-            restrict(layer, layer.turn(mask_of_parameter[id(layer.weights)]))
+            restrict(layer, layer.transpose_if_needed(mask_of_parameter[id(layer.weights)]))
     return pruned
 
 
@@ -133,11 +135,11 @@ def _placed_like(kernel: Array, mask: np.ndarray) -> Array:
 
 def restrict(layer: Layer, kept: Array) -> None:
     """Removes the weights outside `kept`, in place, as well as any that were removed before."""
-    hook = plug(layer)
+    hook = ensure_hook(layer)
     if hook.kept is not None:
         kept = kept & hook.kept[...]
     hook.kept = Mask(kept)
-    layer.parameter[...] = layer.turn(jnp.where(kept, layer.kernel, 0))
+    layer.parameter[...] = layer.transpose_if_needed(jnp.where(kept, layer.kernel, 0))
 
 
 def restore_zeros(model: nnx.Module) -> None:
@@ -151,7 +153,7 @@ def restore_zeros(model: nnx.Module) -> None:
         return
     for layer in list_layers(model):
         if layer.pruned:
-            layer.parameter[...] = layer.turn(layer.kernel)
+            layer.parameter[...] = layer.transpose_if_needed(layer.kernel)
 
 
 def _prunable(model: nnx.Module) -> list[Layer]:

@@ -127,6 +127,6 @@ class RBM(nnx.Module):
             raise ValueError(f"The RBM is {self.weights.shape}, the layer {first.kernel.shape}.")
         if first.bias is None:
             raise ValueError("The first layer needs a bias, to take the RBM's hidden bias.")
-        first.parameter[...] = first.turn(self.weights[...])
+        first.parameter[...] = first.transpose_if_needed(self.weights[...])
         first.bias[...] = self.hidden_bias[...]
         return copy

@@ -69,7 +69,7 @@ class Layer:
     @property
     def kernel(self) -> Array:
         """Its weights as Flax lays them out, with the inputs before the units."""
-        return self.masked(self.turn(self.parameter[...]))
+        return self.masked(self.transpose_if_needed(self.parameter[...]))
 
     @property
     def bias(self) -> nnx.Variable | None:
@@ -94,7 +94,7 @@ class Layer:
             return self.parameter.shape[:-2]
         return () if self.hook is None else self.hook.stack
 
-    def turn(self, like_weights: Array) -> Array:
+    def transpose_if_needed(self, like_weights: Array) -> Array:
         """From the layout of the stored weights to that of the kernel, or back."""
         return like_weights.mT if self.transposed else like_weights
 

@@ -31,7 +31,7 @@ def must_use_noise(call: Method) -> Method:
     return __call__
 
 
-def require_heard(model: nnx.Module, x: object) -> None:
+def require_noise_is_used(model: nnx.Module, x: object) -> None:
     """Refuses a model whose `model(x)` reads a noisy layer's weights and never calls the layer."""
     noisy = [layer.path for layer in list_layers(model) if layer.noise is not None]
     called = set()

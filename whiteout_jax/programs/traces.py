@@ -61,6 +61,7 @@ class Outline:
     Attributes:
         convolves: Whether it has a convolution.
         uses_rbg: Whether it has an `rbg` key, of which `vmap` uses only a batch's first.
+        products: How many matrix products it has.
         longest_sum: The most terms in any of its sums.
         largest_bytes: The size of its largest array.
         total_bytes: The size of all its arrays.
@@ -68,6 +69,7 @@ class Outline:
 
     convolves: bool
     uses_rbg: bool
+    products: int
     longest_sum: int
     largest_bytes: int
     total_bytes: int
@@ -85,6 +87,7 @@ class Outline:
         return cls(
             convolves=any(_is(equation, "conv_general_dilated") for equation in every),
             uses_rbg=any("rbg" in str(dtype) for dtype in dtypes),
+            products=sum(_is(equation, "dot_general") for equation in every),
             longest_sum=max(sums, default=0),
             largest_bytes=max(sizes, default=0),
             total_bytes=sum(sizes),

@@ -9,10 +9,10 @@ from numpy.typing import ArrayLike
 
 from whiteout_jax.data import folds, limits
 from whiteout_jax.data.cells import Table
-from whiteout_jax.data.columns import Typed, type_columns
+from whiteout_jax.data.columns import TypedColumns, type_columns
 from whiteout_jax.data.faults import Fault, TableError, collecting, remedy
 from whiteout_jax.data.features import Column, Features, repeated_names
-from whiteout_jax.data.groups import Inquiry, group_codes
+from whiteout_jax.data.groups import GroupSearch, group_codes
 from whiteout_jax.data.leaks import Outcome
 from whiteout_jax.data.targets import Task, read_target, require_classes
 
@@ -122,7 +122,7 @@ class Problem:
         if len(first) < len(x):
             notes.append(f"{len(x) - len(first)} duplicate rows were merged with their copies.")
         features = features or Features({f"x{i}": Column() for i in range(x.shape[1])})
-        units = pd.factorize(folds.bind(copy, groups)[rows])[0]
+        units = pd.factorize(folds.join_groups(copy, groups)[rows])[0]
         return cls(x[rows], target[rows], total[copy[rows]], units, classes, features, notes)
 
     @classmethod
@@ -194,8 +194,8 @@ class Problem:
         groups_are_read = members is not None or group_column is None
         if y is not None and typed.columns and groups_are_read:
             outcome = Outcome.of(y, is_quantity=inferred == "regression")
-            inquiry = Inquiry(table, typed, outcome, group_column, kept + ignored)
-            members = inquiry.settle(members, y)
+            inquiry = GroupSearch(table, typed, outcome, group_column, kept + ignored)
+            members = inquiry.run(members, y)
         if y is None or inferred is None or faults or typed.faults:
             raise TableError(*faults, *typed.faults)
 
@@ -205,7 +205,7 @@ class Problem:
         summary = f"{inferred.capitalize()}{how}: {target!r} is {what}, from {size}."
         features = Features(typed.columns)
         problem = cls.from_arrays(
-            features.spread(typed.values),
+            features.to_matrix(typed.values),
             y,
             task=task or inferred,
             groups=members,
@@ -250,7 +250,7 @@ def _find(table: Table, *lists: Sequence[str]) -> list[list[int]]:
 
 def _type_inputs(
     table: Table, left_out: Set[int], keep: list[int], categorical: list[int], target: str = ""
-) -> Typed:
+) -> TypedColumns:
     unused = {table.names[position] for position in left_out}
     twice = [name for name in table.repeated if name not in unused or name == target]
     skipped = unused | set(twice)

@@ -242,4 +242,4 @@ def _shrunken_first_layer(model: nnx.Module, steepness: Array) -> tuple[Array, A
     variance = _own_variance(layer, jnp.ones((len(layer.kernel), 1)))[:, 0]
     scale = 1 / jnp.sqrt(1 + steepness * variance)
     bias = None if layer.bias is None else layer.bias[...] * scale
-    return layer.turn(layer.kernel * scale), bias
+    return layer.transpose_if_needed(layer.kernel * scale), bias

@@ -36,7 +36,7 @@ class TargetCheck:
     It learns the model's outputs from `trace`. After that, checking a batch needs only NumPy.
 
     Attributes:
-        has_idle_noise: Whether that trace left a noisy layer uncalled. If so, `require_heard` can
+        has_idle_noise: Whether that trace left a noisy layer uncalled. If so, `require_noise_is_used` can
             tell a spare layer from one whose weights were used without noise.
     """
 

@@ -15,7 +15,7 @@ from flax import nnx
 from jax import Array
 
 from whiteout_jax.aliases import Data, PyTree
-from whiteout_jax.nn.silence import require_heard
+from whiteout_jax.nn.silence import require_noise_is_used
 from whiteout_jax.noise.sampling import derive
 from whiteout_jax.programs.program import Program, compiling_quickly
 from whiteout_jax.programs.traces import Outline, on_cpu
@@ -127,7 +127,7 @@ class CompiledFit:
             trace = jax.make_jaxpr(forward)(member)
             if self.check.has_idle_noise:
                 few_rows = first_rows(member.data.x, 2 * self.placement.row_shards)
-                require_heard(self._learner(member).model, few_rows)
+                require_noise_is_used(self._learner(member).model, few_rows)
         return trace
 
     def _useful_devices(self, arrays: PyTree) -> Sequence[jax.Device]:

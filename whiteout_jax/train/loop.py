@@ -61,7 +61,7 @@ def progress_bar(progress: bool | None, **options: object) -> tqdm:
     return tqdm(disable=disable, leave=False, mininterval=pause, **options)
 
 
-class Pace:
+class Segmenter:
     """Cuts epochs into segments short enough for progress and Ctrl-C, and long enough for speed."""
 
     def __init__(self, longest: int = LONGEST_SEGMENT) -> None:

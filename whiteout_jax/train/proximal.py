@@ -14,7 +14,7 @@ import optax
 from flax import nnx
 from jax import Array, lax
 
-from whiteout_jax.nn.convert import plug
+from whiteout_jax.nn.convert import ensure_hook
 from whiteout_jax.nn.listing import by_parameter
 from whiteout_jax.nn.selection import Layer
 from whiteout_jax.noise.base import GaussianNoise, Noise, require_gaussian
@@ -133,7 +133,7 @@ def hold_kinks(model: nnx.Module, offsets: dict[str, Array]) -> None:
     if not offsets:
         return
     for path, layer in _noisy_layers(model).items():
-        plug(layer).set_noise(hold_kink(layer.noise, offsets[path]))
+        ensure_hook(layer).set_noise(hold_kink(layer.noise, offsets[path]))
 
 
 def shrinker(model: nnx.Module, kappas: dict[str, Array]) -> Shrink:

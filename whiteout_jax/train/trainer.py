@@ -7,7 +7,7 @@ import numpy as np
 from jax import Array
 from tqdm.auto import tqdm
 
-from whiteout_jax.train.loop import LONGEST_SEGMENT, Pace
+from whiteout_jax.train.loop import LONGEST_SEGMENT, Segmenter
 from whiteout_jax.train.step import TrainState
 
 # advance(state, first, last) trains from epoch `first` up to `last`, and leaves `state` as it was.
@@ -51,19 +51,19 @@ class Trainer:
         """Trains until there are `epochs` in all, or patience runs out."""
         bar.update(self.good.epoch)
         one_by_one = streamed or self._validate is not None
-        stayed_finite = self._train(epochs, Pace(1 if one_by_one else LONGEST_SEGMENT), bar)
+        stayed_finite = self._train(epochs, Segmenter(1 if one_by_one else LONGEST_SEGMENT), bar)
         if not stayed_finite and not one_by_one:
             # Repeats the bad segment, to find its last good epoch.
-            stayed_finite = self._train(epochs, Pace(1), bar)
+            stayed_finite = self._train(epochs, Segmenter(1), bar)
         if not stayed_finite and self.best is None:
             raise FloatingPointError(
                 f"Training diverged in epoch {self.good.epoch + 1}. Lower the learning rate or "
                 "the noise, or standardise the inputs."
             )
 
-    def _train(self, epochs: int, pace: Pace, bar: tqdm) -> bool:
+    def _train(self, epochs: int, segmenter: Segmenter, bar: tqdm) -> bool:
         """Returns whether the weights stayed finite."""
-        for first, last in pace.segments(self.good.epoch, epochs):
+        for first, last in segmenter.segments(self.good.epoch, epochs):
             state, losses, is_finite = self._advance(self.good.state, first, last)
             if not is_finite:
                 return False

@@ -11,7 +11,7 @@ import numpy as np
 
 from whiteout_jax.aliases import PyTree
 from whiteout_jax.data.storage import Arrays
-from whiteout_jax.train.loop import Pace
+from whiteout_jax.train.loop import Segmenter
 from whiteout_jax.tuning import trees
 from whiteout_jax.tuning.fits import Entry, Record
 from whiteout_jax.tuning.hardware import Hardware
@@ -37,7 +37,7 @@ class Job:
         kind: What they have in common.
         hardware: Where they run.
         stage: What all chunks share.
-        pace: Decides how many epochs are run between looks at the clock.
+        segmenter: Decides how many epochs are run between looks at the clock.
     """
 
     def __init__(
@@ -47,10 +47,10 @@ class Job:
         kind: Kind,
         hardware: Hardware,
         stage: Stage,
-        pace: Pace,
+        segmenter: Segmenter,
     ) -> None:
         self._tasks, self._wanted, self._kind = tasks, wanted, kind
-        self._hardware, self._stage, self._pace = hardware, stage, pace
+        self._hardware, self._stage, self._segmenter = hardware, stage, segmenter
         self._real: list[Task] = tasks[wanted].tolist()
         self._state: PyTree = None
         self._epoch = self._saved_epoch = 0
@@ -75,7 +75,7 @@ class Job:
         for stop in stage.stops:
             if stop < self._epoch:
                 continue
-            for first, last in self._pace.segments(self._epoch, stop):
+            for first, last in self._segmenter.segments(self._epoch, stop):
                 advanced = stage.trial.advance(chunk, self._state, first, last)
                 self._state, self._epoch = jax.block_until_ready(advanced), last
                 stage.bar.update((last - first) * len(self._real))

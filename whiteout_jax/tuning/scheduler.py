@@ -8,7 +8,7 @@ from typing import TypeVar
 
 import numpy as np
 
-from whiteout_jax.train.loop import Pace
+from whiteout_jax.train.loop import Segmenter
 from whiteout_jax.tuning import chunks, sizing, workers
 from whiteout_jax.tuning.chunks import Shape
 from whiteout_jax.tuning.job import Job
@@ -39,7 +39,7 @@ class Scheduler:
 
     def __init__(self, sizer: sizing.Sizer) -> None:
         self.sizer = sizer
-        self._paces: dict[tuple[Kind, Shape], Pace] = {}
+        self._segmenters: dict[tuple[Kind, Shape], Segmenter] = {}
         self._chosen: dict[Hashable, list[Shape]] = {}
 
     def train(self, tasks: Sequence[Task], stage: Stage, widest: int | None) -> None:
@@ -140,9 +140,9 @@ class Scheduler:
 
         def jobs() -> Iterator[Callable[[], None]]:
             for (kind, rows), shape in zip(groups, shapes, strict=True):
-                pace = self._paces.setdefault((kind, shape), Pace())
+                segmenter = self._segmenters.setdefault((kind, shape), Segmenter())
                 for tasks, wanted in chunks.pack(rows, shape, len(hardware.devices)):
-                    job = Job(tasks, wanted, kind, hardware, stage, pace)
+                    job = Job(tasks, wanted, kind, hardware, stage, segmenter)
                     yield functools.partial(_blaming, kind, shape, job.run)
 
         workers.run_all(jobs(), hardware.threads, stage.stopping)

@@ -21,10 +21,12 @@ from whiteout_jax.tuning.hardware import Hardware
 # chunk would only delay the first results. `chunk_size=` overrides it.
 MOST_FITS_ON_AN_ACCELERATOR = 8192
 
-# In bytes of a forward pass's arrays, summed. Tiny fits go side by side until they fill the
-# cache; larger ones gain only by sharing their draws and first product, which a few fits achieve.
-_CPU_CACHED_BYTES, _CPU_MOST_BYTES, _CPU_SHARING_WIDTH = 2**22, 2**26, 16
-_SMALLEST_FIT_BYTES = 2**12
+# In bytes of a forward pass's arrays, summed, of which about a thirtieth are ever in memory.
+# Tiny fits go side by side until they fill the cache. Larger ones gain only by sharing their first
+# product, which a few fits achieve, and which matters only in a model with few other products.
+_CPU_CACHED_BYTES, _CPU_MOST_BYTES = 40 * 2**20, 2**28
+_CPU_SHARING_WIDTH, _FEW_PRODUCTS = 16, 8
+_SMALLEST_FIT_BYTES = 2**15
 
 _ROW_COST, _CHUNK_COST = 1, 1  # What a row's draws and a chunk's launches cost, in fits.
 _COMPILED_DISCOUNT = 0.6  # A shape that is compiled already wins unless it is much slower.
@@ -124,7 +126,8 @@ class Sizer:
             return 1
         each = max(outline.total_bytes, _SMALLEST_FIT_BYTES)
         if self.hardware.is_cpu:
-            sharing = min(_CPU_MOST_BYTES // each, _CPU_SHARING_WIDTH)
+            sharing_width = _CPU_SHARING_WIDTH if outline.products <= _FEW_PRODUCTS else 1
+            sharing = min(_CPU_MOST_BYTES // each, sharing_width)
             return max(_CPU_CACHED_BYTES // each, sharing, 1)
         # Few of those arrays are alive at once, so this is low. Growing from below is the safe
         # way round, since a GPU's compiler allocates a program's operands to tune its kernels.

@@ -12,7 +12,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from whiteout_jax.aliases import Data, PyTree, Setting
-from whiteout_jax.nn.silence import require_heard
+from whiteout_jax.nn.silence import require_noise_is_used
 from whiteout_jax.noise.sampling import as_key
 from whiteout_jax.train import losses, objectives
 from whiteout_jax.train.batches import require_count
@@ -200,7 +200,9 @@ class SweepRun:
                 data.check_targets(plan.targets)
             if plan.targets.has_idle_noise:
                 model = self._training.learner(Member(fit.setting, self._key, data.tables[0])).model
-                require_heard(model, trees.take((data.first_batch or data.tables[0]).x, slice(2)))
+                require_noise_is_used(
+                    model, trees.take((data.first_batch or data.tables[0]).x, slice(2))
+                )
             if self._request.keep_models:  # The result builds them with the code as it is now.
                 planner.require_unchanged(plan)
 

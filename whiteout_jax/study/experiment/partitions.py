@@ -86,7 +86,7 @@ def _pool(source: Source, splits: Splits) -> _Pool:
         copies = rows  # Each row counts as different from all others.
     else:
         copies = folds.copies([source.x[:size]], [source.y[:size]])
-    units = folds.bind(copies, source.groups if splits.by_group else None)
+    units = folds.join_groups(copies, source.groups if splits.by_group else None)
     if splits.duplicates == "drop":
         _, rows = np.unique(copies, return_index=True)
     return _Pool(rows, units)
