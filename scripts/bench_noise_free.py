@@ -27,7 +27,7 @@ HIDDEN = 64
 def data_sets(data_dir):
     for name in ("lsvt", "libras"):
         x, y, groups, *_ = getattr(wj, f"load_{name}")(data_dir)
-        yield name, x, y, folding.bind(folding.copies([x], [y]), groups)
+        yield name, x, y, folding.join_groups(folding.copies([x], [y]), groups)
 
 
 def network(x, y):

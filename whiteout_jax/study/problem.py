@@ -194,8 +194,8 @@ class Problem:
         groups_are_read = members is not None or group_column is None
         if y is not None and typed.columns and groups_are_read:
             outcome = Outcome.of(y, is_quantity=inferred == "regression")
-            inquiry = GroupSearch(table, typed, outcome, group_column, kept + ignored)
-            members = inquiry.run(members, y)
+            search = GroupSearch(table, typed, outcome, group_column, kept + ignored)
+            members = search.run(members, y)
         if y is None or inferred is None or faults or typed.faults:
             raise TableError(*faults, *typed.faults)
 

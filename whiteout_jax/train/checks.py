@@ -36,8 +36,8 @@ class TargetCheck:
     It learns the model's outputs from `trace`. After that, checking a batch needs only NumPy.
 
     Attributes:
-        has_idle_noise: Whether that trace left a noisy layer uncalled. If so, `require_noise_is_used` can
-            tell a spare layer from one whose weights were used without noise.
+        has_idle_noise: Whether that trace left a noisy layer uncalled. If so,
+            `require_noise_is_used` can tell a spare layer from one that was used without noise.
     """
 
     def __init__(self, objective: Objective) -> None:

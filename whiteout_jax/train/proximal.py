@@ -143,7 +143,8 @@ def shrinker(model: nnx.Module, kappas: dict[str, Array]) -> Shrink:
     def step_parameter(path: str, w: Array, direction: Array, step: Array) -> Array:
         if path not in layers:
             return w - step * direction
-        turn, noise = layers[path].turn, require_gaussian(layers[path].noise, "A proximal step")
-        return turn(shrink(noise, turn(w), turn(direction), turn(step), kappas[path]))
+        noise = require_gaussian(layers[path].noise, "A proximal step")
+        orient = layers[path].transpose_if_needed
+        return orient(shrink(noise, orient(w), orient(direction), orient(step), kappas[path]))
 
     return step_parameter

@@ -60,7 +60,7 @@ def split_table(
     """The folds that `sweep`'s argument of that name asks for."""
     if isinstance(folds, int | np.integer):
         duplicates = folding.copies(jax.tree.leaves(table.x), jax.tree.leaves(table.y))
-        units = folding.bind(duplicates, groups)
+        units = folding.join_groups(duplicates, groups)
         splits = folding.make_folds(units, _classes(table) if stratify else None, int(folds), seed)
     else:
         own = folds.split(table.x, table.y, groups) if isinstance(folds, Splitter) else folds
