@@ -14,7 +14,7 @@ import optax
 from flax import nnx
 from jax import Array, lax
 
-from whiteout_jax.nn.convert import plug
+from whiteout_jax.nn.convert import ensure_hook
 from whiteout_jax.nn.listing import by_parameter
 from whiteout_jax.nn.selection import Layer
 from whiteout_jax.noise.base import GaussianNoise, Noise, require_gaussian
@@ -133,7 +133,7 @@ def hold_kinks(model: nnx.Module, offsets: dict[str, Array]) -> None:
     if not offsets:
         return
     for path, layer in _noisy_layers(model).items():
-        plug(layer).set_noise(hold_kink(layer.noise, offsets[path]))
+        ensure_hook(layer).set_noise(hold_kink(layer.noise, offsets[path]))
 
 
 def shrinker(model: nnx.Module, kappas: dict[str, Array]) -> Shrink:
@@ -143,7 +143,8 @@ def shrinker(model: nnx.Module, kappas: dict[str, Array]) -> Shrink:
     def step_parameter(path: str, w: Array, direction: Array, step: Array) -> Array:
         if path not in layers:
             return w - step * direction
-        turn, noise = layers[path].turn, require_gaussian(layers[path].noise, "A proximal step")
-        return turn(shrink(noise, turn(w), turn(direction), turn(step), kappas[path]))
+        noise = require_gaussian(layers[path].noise, "A proximal step")
+        orient = layers[path].transpose_if_needed
+        return orient(shrink(noise, orient(w), orient(direction), orient(step), kappas[path]))
 
     return step_parameter
