@@ -10,7 +10,8 @@ from whiteout_jax.data.scaling import Scaler
 @given(st.integers(0, 10**6), st.integers(2, 5), st.booleans())
 def test_folds_partition_the_rows_and_part_no_group_or_duplicate(seed, count, grouped):
     rng = np.random.default_rng(seed)
-    x, y = rng.integers(0, 400, (60, 1)), rng.choice(3, 60, p=[0.6, 0.37, 0.03])
+    # Distinct rows, but for one copy. Many equal rows would rightly be put down to chance.
+    x, y = rng.permutation(60)[:, None], rng.choice(3, 60, p=[0.6, 0.37, 0.03])
     x[-1], y[-1] = x[0], y[0]
     groups = np.arange(60) // 3 if grouped else None
     splits = folds.make_folds(folds.join_groups(folds.copies([x], [y]), groups), y, count, seed)

@@ -35,7 +35,7 @@ _LARGEST_REARRANGED = 2**16  # A model with larger kernels gains nothing from an
 _LARGEST_TRANSPOSED = 2**20  # A second copy of a larger table is not worth its memory.
 # Round figures, which serve only to tell a fit of a second from a longer one.
 _CPU_MULTIPLICATIONS_PER_SECOND, _CPU_BYTES_PER_SECOND, _CPU_SECONDS_PER_STEP = 5e10, 2e10, 1e-5
-_OPTIMISING_SECONDS = 1.0
+_OPTIMISING_SECONDS = 0.2
 
 
 @dataclasses.dataclass(frozen=True)
