@@ -101,7 +101,7 @@ def table_sweep():
 
 def compile_chunk(arguments, options, width, device):
     """Each of a chunk's programs by name, as the runner would compile it on `device`."""
-    placement = jax.sharding.SingleDeviceSharding(device)
+    placement = jax.sharding.make_single_device_sharding(device)
 
     def placed(array):
         return jax.ShapeDtypeStruct(array.shape, array.dtype, sharding=placement)
