@@ -138,7 +138,7 @@ def test_a_loop_that_each_fit_ends_by_itself_is_unchanged(rng):
     assert_same(jax.vmap(solve, (0, None, None)), *map(jnp.float32, arrays), on_cpu=True)
 
 
-def test_references_and_empty_arrays_are_unchanged():
+def test_references_literals_and_empty_arrays_are_unchanged():
     def function(a):
         total = jax.new_ref(a)
 
@@ -146,6 +146,7 @@ def test_references_and_empty_arrays_are_unchanged():
             total[...] += a
 
         lax.fori_loop(0, 2, add, None)
-        return total[...], jnp.zeros((0, 40, 8)).sum(1)
+        of_literals = jnp.sum(2.0), lax.dot_general(2.0, a, (((), ()), ((), ())))
+        return total[...], of_literals, jnp.zeros((0, 40, 8)).sum(1)
 
     assert_same(function, np.arange(6.0, dtype="f").reshape(2, 3), on_cpu=True)

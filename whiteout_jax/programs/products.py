@@ -30,7 +30,7 @@ def materialized(array: Array) -> Array:
 def sums_rows(array: Array, axes: tuple[int, ...]) -> bool:
     """Whether a sum adds up many whole rows, which XLA does one number at a time on a CPU."""
     are_adjacent = bool(axes) and axes[-1] - axes[0] == len(axes) - 1
-    if array.dtype != jnp.float32 or not array.size or not are_adjacent:
+    if not are_adjacent or array.dtype != jnp.float32 or not array.size:
         return False
     terms, row = math.prod(array.shape[axes[0] : axes[-1] + 1]), array.shape[axes[-1] + 1 :]
     return terms >= _TILE and math.prod(row) >= _NARROW
@@ -116,8 +116,8 @@ def _multiply(
     row_axes, column_axes = [left.free[a] for a in rows], [right.free[a] for a in columns]
     transposed = right.sums_innermost
     right_axes = (*column_axes, *right.summed) if transposed else (*right.summed, *column_axes)
-    a = left.value.array((*left.batch, *row_axes, *left.summed))
-    b = right.value.array((*right.batch, *right_axes))
+    a = jnp.asarray(left.value.array((*left.batch, *row_axes, *left.summed)))
+    b = jnp.asarray(right.value.array((*right.batch, *right_axes)))
 
     result_type = dtype_of(equation.outvars[0])
     is_plain = summed == 1 and a.dtype == b.dtype == result_type == jnp.float32
